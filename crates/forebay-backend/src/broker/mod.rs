@@ -1,0 +1,42 @@
+//! What the three brokers share.
+//!
+//! A broker cannot be asked for "the next events of this key", so its adapter implements the simpler [`Source`],
+//! and [`attach`] makes a feed of it. The feed's shelf is a scratch file: losing it loses nothing, because every
+//! shelved event is still unfinished at the broker, which hands it to the next owner with its attempts.
+
+mod source;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use forebay_core::settings::BackendSettings;
+pub use source::*;
+
+use crate::{Attached, Backend, Error, Result};
+
+/// What every adapter is built from.
+#[derive(Clone, Debug)]
+pub struct BrokerSpec {
+    /// Of its `[backends.NAME]` table.
+    pub name: String,
+    pub settings: BackendSettings,
+    /// A directory for scratch files.
+    pub scratch: PathBuf,
+}
+
+/// Builds the adapter that the URL names, without waiting for the broker. Needs a tokio runtime.
+pub fn connect(spec: BrokerSpec) -> Result<Arc<dyn Backend>> {
+    match spec.settings.kind {
+        // redis
+
+        // rabbitmq
+
+        // kafka
+        kind => Err(Error::Unsupported(format!("this build of Forebay leaves out the {kind:?} back end"))),
+    }
+}
+
+/// Makes a feed of an adapter's source.
+pub async fn attach(_topic: &str, _scratch: &Path, _source: SourceParts) -> Result<Attached> {
+    todo!()
+}

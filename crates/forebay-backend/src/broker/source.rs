@@ -1,0 +1,120 @@
+//! The part of a feed that each broker's adapter supplies.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use compact_str::CompactString;
+use forebay_core::event::{Event, EventId};
+use forebay_core::feed::{DeadLetter, Found, SeekTo, Tries};
+use forebay_core::ledger::{Fate, Loss, Losses, Tally};
+use forebay_core::time::Timestamp;
+use tokio::sync::watch;
+
+use crate::{Page, Result};
+
+/// The adapter's own name for an event that it has handed over: an entry id, a delivery tag, an offset.
+pub type Handle = CompactString;
+
+#[derive(Clone, Debug)]
+pub struct Received {
+    pub handle: Handle,
+    pub event: Arc<Event>,
+    /// As last settled with [`Settlement::Tried`], by this owner or an earlier one.
+    pub tries: Option<Tries>,
+    /// For a redriven dead letter, when; its retention runs from then.
+    pub redriven_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Settlement {
+    /// The event stays unfinished, and later owners must get these tries with it.
+    Tried { handle: Handle, id: EventId, tries: Tries },
+    /// `tried` says that it has tries to clean up.
+    Finished { handle: Handle, fate: Fate, tried: bool },
+    /// The letter must be safe at the broker before the event is let go.
+    Dead { handle: Handle, letter: DeadLetter, tried: bool },
+}
+
+/// A subscription's finished events on one topic. It lives in the broker.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
+pub struct Account {
+    pub tally: Tally,
+    pub losses: Losses,
+}
+
+impl Account {
+    /// Counts what [`Source::settle`] was given.
+    pub fn settle(&mut self, settlements: &[Settlement], losses: Vec<Loss>) {
+        for settlement in settlements {
+            match settlement {
+                Settlement::Tried { .. } => {}
+                Settlement::Finished { fate, .. } => self.tally.count(*fate, 1),
+                Settlement::Dead { .. } => self.tally.count(Fate::Dead, 1),
+            }
+        }
+        losses.into_iter().for_each(|loss| self.losses.record(loss));
+    }
+
+    /// Counts events that the broker removed before they were handed over.
+    pub fn lose(&mut self, loss: Loss) {
+        self.tally.count(Fate::Lost(loss.reason), loss.count);
+        self.losses.record(loss);
+    }
+}
+
+/// What waits at the broker. The adapter keeps this current from a background task, and lowers it within
+/// [`Source::take`], so that `taken + waiting` does not move when events are handed over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Level {
+    /// Events that [`Source::take`] has handed over so far.
+    pub taken: u64,
+    /// Unfinished events not yet handed over, in the adapter's buffer or at the broker.
+    pub waiting: u64,
+    /// Of those, how many [`Source::take`] would return now; 1 will do for "some".
+    pub readable: u64,
+    /// Their bodies' size, as far as it is known.
+    pub waiting_bytes: u64,
+    /// When the first of them was published.
+    pub oldest: Option<Timestamp>,
+    pub inexact: bool,
+    /// Raised to get a call to [`Source::settle`]: the adapter has found a loss to record, or has failed.
+    pub revision: u64,
+}
+
+/// One subscription's hold on one broker topic. After any [`crate::Error::Unavailable`] or [`crate::Error::Fenced`]
+/// it is dropped and a new one attached, so it never has to recover by itself.
+#[async_trait]
+pub trait Source: Send {
+    /// Makes the settlements and the account durable at the broker. Begins every exchange, also with nothing to do.
+    async fn settle(&mut self, settlements: Vec<Settlement>, losses: Vec<Loss>) -> Result<()>;
+
+    /// Hands over up to `max` events, stopping once their bodies reach `max_bytes`, without waiting for new ones.
+    /// Each unfinished event comes once for each attachment, in the broker's order, so those that an earlier owner
+    /// left come first. Redriven dead letters come this way too.
+    async fn take(&mut self, max: usize, max_bytes: u64) -> Result<Vec<Received>>;
+
+    /// As of the last call that changed it.
+    fn account(&self) -> &Account;
+
+    /// For an event that is not among those handed over and unfinished: unread, dead, finished or unknown.
+    async fn find(&mut self, id: &str) -> Result<Found>;
+
+    /// As [`crate::Feed::seek`].
+    async fn seek(&mut self, to: SeekTo) -> Result<()>;
+
+    async fn dead_letters(&mut self, after: Option<String>, limit: usize) -> Result<Page<DeadLetter>>;
+
+    /// Lowers the tally's `dead` and raises the level's `waiting` by the count that it returns.
+    async fn redrive(&mut self, ids: Option<Vec<EventId>>) -> Result<u64>;
+
+    async fn purge(&mut self, ids: Option<Vec<EventId>>) -> Result<u64>;
+
+    async fn close(self: Box<Self>);
+}
+
+pub struct SourceParts {
+    pub source: Box<dyn Source>,
+    /// Already measured once, so that the first status is right.
+    pub level: watch::Receiver<Level>,
+}

@@ -1,0 +1,13 @@
+//! Where Forebay keeps events: one set of traits, implemented by the embedded store and by each broker.
+//!
+//! Back ends store and fetch; every decision about an event is the dispatcher's, in `forebay-core`.
+//! Programs that embed Forebay use the `forebay` crate; this one's API is internal.
+
+pub mod broker;
+pub mod clock;
+pub mod embedded;
+mod error;
+mod traits;
+
+pub use error::{Error, Result};
+pub use traits::*;

@@ -1,0 +1,179 @@
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use forebay_core::diagnosis::TopicState;
+use forebay_core::event::{Event, EventId, NewEvent, Published};
+use forebay_core::feed::{DeadLetter, Extent, Opening, Request, Response, SeekTo};
+use forebay_core::settings::{Start, TopicSettings};
+use tokio::sync::watch;
+
+use crate::Result;
+
+/// A store or a broker. Building one never waits for the broker, and it reconnects unaided. No call on any of these
+/// traits waits without a limit: an unreachable broker gives [`crate::Error::Unavailable`] within ten seconds.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// Why the back end cannot be used now, from a check that runs in the background.
+    fn problem(&self) -> Option<String>;
+
+    /// Opens a topic, creating it if it is missing and `spec.create` allows. Two servers may do so at once.
+    async fn open_topic(&self, name: &str, spec: TopicSpec) -> Result<Arc<dyn Topic>>;
+
+    /// How servers that share this back end agree on owners; `None` if it cannot be shared.
+    fn coordinator(&self) -> Option<&dyn Coordinator>;
+
+    /// Stops background work and closes connections.
+    async fn close(&self);
+}
+
+#[derive(Clone, Debug)]
+pub struct TopicSpec {
+    /// With `max_events` already taken from the subscriptions' `history` where the topic sets none.
+    pub settings: TopicSettings,
+    /// The keys in the topic's own table: all that may be applied to a topic that someone else created.
+    pub own_keys: BTreeSet<String>,
+    /// The keys that the user wrote, there or in `[defaults.topic]`.
+    pub stated_keys: BTreeSet<String>,
+    pub create: bool,
+}
+
+/// A slice of a longer list.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Page<T> {
+    pub items: Vec<T>,
+    /// The `after` that continues the list; `None` at its end.
+    pub next: Option<String>,
+}
+
+/// A page stops early once its bodies reach this size.
+pub const PAGE_BYTES_MAX: u64 = 8 * 1024 * 1024;
+
+/// Which of a topic's events to list.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Browse {
+    FromStart,
+    /// After a page's `next`.
+    After(String),
+    /// The newest ones, oldest first.
+    Last,
+}
+
+#[async_trait]
+pub trait Topic: Send + Sync {
+    /// As last measured; never waits.
+    fn state(&self) -> TopicState;
+
+    /// Applies changed settings. Partitions never shrink: that is [`crate::Error::Invalid`].
+    async fn configure(&self, spec: TopicSpec) -> Result<()>;
+
+    /// Returns once the events are as durable as the topic says, and every attached feed's extent shows them.
+    /// (A broker's feeds learn of them a moment later.) Dropping the future leaves the outcome unknown.
+    async fn append(&self, events: Vec<NewEvent>) -> Result<Vec<Published>>;
+
+    /// Lists events without consuming them. `next` is set even at the end, to follow the topic from there.
+    async fn browse(&self, from: Browse, limit: usize) -> Result<Page<Arc<Event>>>;
+
+    async fn event(&self, id: &str) -> Result<Option<Arc<Event>>>;
+
+    /// Takes up a subscription's place on this topic, creating it if it is new. Any earlier feed of this
+    /// subscription and topic has been closed or dropped.
+    async fn attach(&self, spec: FeedSpec) -> Result<Attached>;
+
+    /// Makes the subscription's place exist without taking it up, so that events are kept for it from now on.
+    async fn enrol(&self, spec: FeedSpec) -> Result<()>;
+
+    /// Deletes a subscription's place, attempts and dead letters. Its feed has been closed.
+    async fn forget(&self, spec: FeedSpec) -> Result<()>;
+
+    /// Deletes the topic; its feeds have been closed. On the embedded store their backlogs are counted as lost
+    /// (`trimmed`), their tallies and dead letters stay, and this handle still attaches them.
+    async fn delete(&self) -> Result<()>;
+}
+
+#[derive(Clone)]
+pub struct FeedSpec {
+    pub subscription: String,
+    /// Its consumer group's or queue's name at a broker, where the user chose one.
+    pub group: Option<String>,
+    pub start: Start,
+    /// Embedded store only. The subscription has left this topic: its feed keeps its backlog, tally and dead
+    /// letters, but its extent ends where the log ended when it was first attached so. Attached unsealed again, it
+    /// goes on from where it is, counting what was trimmed meanwhile as lost.
+    pub sealed: bool,
+    /// On a shared back end, this server's hold on the subscription. Nothing is settled once it has lapsed.
+    pub lease: Option<Arc<dyn Lease>>,
+}
+
+pub struct Attached {
+    pub feed: Box<dyn Feed>,
+    pub opening: Opening,
+    pub extent: watch::Receiver<Extent>,
+}
+
+/// One subscription on one topic; `forebay_core::feed` describes the protocol.
+#[async_trait]
+pub trait Feed: Send {
+    /// Never waits for new events. After an error the feed is dead.
+    async fn exchange(&mut self, request: Request) -> Result<Response>;
+
+    /// Moves the subscription, durably. Unfinished events before the new place count as `skipped`; from there on,
+    /// every event is unread and has no attempts. Dead letters stay. After a success, the feed must be attached afresh.
+    async fn seek(&mut self, to: SeekTo) -> Result<()>;
+
+    /// Oldest first.
+    async fn dead_letters(&mut self, after: Option<String>, limit: usize) -> Result<Page<DeadLetter>>;
+
+    /// Returns these dead letters, or all, to the backlog with no attempts spent and their retention afresh, and
+    /// says how many. The next response's standing shows it.
+    async fn redrive(&mut self, ids: Option<Vec<EventId>>) -> Result<u64>;
+
+    /// Deletes these dead letters, or all, moving their count to `discarded`. The next response's standing shows it.
+    async fn purge(&mut self, ids: Option<Vec<EventId>>) -> Result<u64>;
+
+    /// Lets go in good order, so that the next owner need not wait. Dropping a feed is as safe, only slower.
+    async fn close(self: Box<Self>);
+}
+
+/// Gives each subscription one owner among the servers that share a broker.
+#[async_trait]
+pub trait Coordinator: Send + Sync {
+    /// Says that the server at the URL `me` is alive and runs these `subscriptions`, and returns every server that
+    /// has said so in the last ten seconds, this one included. Called about once a second.
+    async fn announce(&self, me: &str, subscriptions: &[String]) -> Result<Vec<Peer>>;
+
+    /// Takes the subscription for the server at `me` if no one holds it. A dead owner's hold ends within 12 s.
+    async fn claim(&self, subscription: &str, me: &str) -> Result<Claim>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Peer {
+    pub url: String,
+    pub subscriptions: Vec<String>,
+}
+
+pub enum Claim {
+    Owned(Arc<dyn Lease>),
+    /// By the server at this URL, if the broker can tell.
+    Held(Option<String>),
+}
+
+/// One server's hold on one subscription. It renews itself until it is released or dropped.
+#[async_trait]
+pub trait Lease: Send + Sync {
+    /// Whether it is safe to deliver now. Cheap, and judged on this machine's monotonic clock from when the last
+    /// confirmed renewal was *sent*, so a process that was paused finds it false before another server can claim.
+    /// Once false, it stays false.
+    fn is_valid(&self) -> bool;
+
+    /// Rises with each new owner; for fencing writes at brokers that can check it.
+    fn epoch(&self) -> u64;
+
+    /// What the last owner saved, such as that the subscription is paused.
+    fn memo(&self) -> Option<String>;
+
+    /// Keeps a short text at the broker for later owners; `None` deletes it.
+    async fn save_memo(&self, memo: Option<String>) -> Result<()>;
+
+    async fn release(&self);
+}

@@ -1,0 +1,10 @@
+//! What each back end can do.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BackendKind {
+    Embedded,
+    Redis,
+    RabbitMq,
+    Kafka,
+}

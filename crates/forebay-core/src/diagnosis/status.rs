@@ -1,0 +1,101 @@
+//! The documents that the command line, the probes, the metrics and the console all read.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::ledger::{Ledger, Loss};
+use crate::settings::{Mode, Table};
+use crate::time::Timestamp;
+use crate::vitals::{CircuitState, Counters, State};
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct SubscriptionStatus {
+    pub name: String,
+    pub topics: Vec<String>,
+    pub mode: Mode,
+    pub state: State,
+    pub circuit_state: CircuitState,
+    pub as_of: Timestamp,
+    pub last_finished_at: Option<Timestamp>,
+    /// How long the oldest unfinished event has been due.
+    pub lag_seconds: f64,
+    /// When, at the present rates, the first event is lost; `null` if never.
+    pub seconds_until_loss: Option<f64>,
+    /// Events a second, over `rate_window`.
+    pub publish_rate: f64,
+    pub finish_rate: f64,
+    /// The mean time of one delivery over `rate_window`, if there was one.
+    pub delivery_seconds: Option<f64>,
+    /// The age at which a waiting event is lost: the least of its topics' retention and `max_backlog_age`.
+    pub retention_seconds: Option<f64>,
+    /// The limit on what is in flight now; `adaptive` may hold it below the setting.
+    pub concurrency: u32,
+    pub in_flight: u32,
+    pub backlog_bytes: u64,
+    pub last_error: Option<String>,
+    pub ledger: Ledger,
+    pub losses: Vec<Loss>,
+    #[schema(value_type = Object)]
+    pub settings: Table,
+    /// Where each setting came from: `own`, `profile NAME`, `defaults` or `built-in`.
+    pub origins: BTreeMap<String, String>,
+    /// Whether the file declares it, and so whether it can be changed over HTTP.
+    pub declared: bool,
+    /// Totals since this server took it up, for metrics.
+    #[serde(skip)]
+    pub counters: Counters,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct TopicStatus {
+    pub name: String,
+    pub backend: String,
+    pub partitions: u32,
+    /// Events ever published.
+    pub published: u64,
+    /// Events held now, and the bytes of their bodies.
+    pub events: u64,
+    pub bytes: u64,
+    pub last_published_at: Option<Timestamp>,
+    pub publish_rate: f64,
+    pub as_of: Timestamp,
+    pub subscriptions: Vec<String>,
+    #[schema(value_type = Object)]
+    pub settings: Table,
+    pub origins: BTreeMap<String, String>,
+    pub declared: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Info,
+    Warning,
+    Critical,
+}
+
+/// Something that is wrong, in sentences with this case's numbers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct Finding {
+    pub code: String,
+    pub severity: Severity,
+    /// The topic's, subscription's or back end's name.
+    pub subject: String,
+    pub what: String,
+    pub why: String,
+    pub fix: String,
+    pub since: Timestamp,
+}
+
+/// A raise or a clear: the body of an event on `forebay.findings`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FindingChange {
+    #[serde(flatten)]
+    pub finding: Finding,
+    pub active: bool,
+}

@@ -1,0 +1,84 @@
+//! The measurements that a monitor is given.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::settings::{EngineSettings, Resolved, SubscriptionSettings, TopicSettings};
+use crate::time::Timestamp;
+use crate::vitals::Vitals;
+
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    pub engine: EngineSettings,
+    pub topics: Vec<TopicView>,
+    /// Those that this server owns.
+    pub subscriptions: Vec<SubscriptionView>,
+    pub backends: Vec<BackendView>,
+    pub disk: Option<DiskView>,
+}
+
+#[derive(Clone, Debug)]
+pub struct SubscriptionView {
+    pub name: Arc<str>,
+    pub resolved: Arc<Resolved<SubscriptionSettings>>,
+    /// Whether the file declares it.
+    pub declared: bool,
+    /// Shared between surveys while nothing in it changes.
+    pub vitals: Arc<Vitals>,
+    /// How long its worker has been unresponsive, once that is long enough to call it stuck.
+    pub stuck_for: Option<Duration>,
+}
+
+/// What a back end knows of a topic.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TopicState {
+    pub partitions: u32,
+    /// The retention in force: on a broker, the broker's own. `None` is forever.
+    pub retention: Option<Duration>,
+    pub published: u64,
+    pub events: u64,
+    pub bytes: u64,
+    pub last_published_at: Option<Timestamp>,
+    /// Settings that differ at the broker.
+    pub drift: Vec<Drift>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Drift {
+    pub key: String,
+    pub ours: String,
+    pub theirs: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct TopicView {
+    pub name: Arc<str>,
+    pub resolved: Arc<Resolved<TopicSettings>>,
+    pub declared: bool,
+    pub created_at: Timestamp,
+    /// Since when its oldest subscription exists.
+    pub subscribed_at: Option<Timestamp>,
+    pub subscriptions: Arc<[String]>,
+    /// `None` until its back end has been reached, and while it is missing.
+    pub state: Option<TopicState>,
+    /// Its broker answers, and does not have it.
+    pub missing: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct BackendView {
+    pub name: String,
+    /// Why it cannot be used, with no secret in it.
+    pub error: Option<String>,
+}
+
+/// The file system under the data directory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DiskView {
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+    /// The size of the store's files.
+    pub used_bytes: u64,
+    /// Publishes are being refused for want of space.
+    pub full: bool,
+}

@@ -1,0 +1,334 @@
+//! What a dispatcher and a back end say to each other about one subscription on one topic: a *feed*.
+//!
+//! A feed has two places for unfinished events. The **log** holds those not yet read, in order. The **shelf** holds
+//! a [`Row`] for each event that was read and then put aside: to wait for a retry, behind its key, until it is due,
+//! or because the consumer is away. An event that is read and neither finished nor shelved is **open**: it is in the
+//! dispatcher's memory, and the back end brings it back after a crash.
+//!
+//! The dispatcher sends one [`Request`] at a time. The back end makes its changes durable, all or none, and only then
+//! performs its reads. After an error the feed is dead, and is attached afresh.
+
+use std::sync::Arc;
+
+use crate::event::{Event, EventId};
+use crate::ledger::{Fate, Loss, Losses, Tally};
+use crate::time::Timestamp;
+
+/// An event's position in a feed's log, from 1 and without gaps.
+pub type Seq = u64;
+
+/// An event's place in a subscription's queue, and the key of its row.
+///
+/// An event read from the log has its `seq` and turn 0. One that joins later (it was delayed, or redriven) takes the
+/// next turn after the last rank given out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Rank {
+    pub seq: Seq,
+    pub turn: u64,
+}
+
+impl Rank {
+    const REDRIVEN_TURNS: u64 = 1 << 62;
+
+    pub fn of(seq: Seq) -> Self {
+        Self { seq, turn: 0 }
+    }
+
+    /// The key of a redriven dead letter's row, until it joins the queue.
+    pub fn redriven(copy: u64) -> Self {
+        Self { seq: 0, turn: Self::REDRIVEN_TURNS + copy }
+    }
+
+    pub fn next_turn(self) -> Self {
+        Self { seq: self.seq, turn: self.turn + 1 }
+    }
+}
+
+/// A hash of the value by which events are ordered. Events in one lane go one at a time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Lane(pub i64);
+
+impl Lane {
+    /// Of an event that waits for no other.
+    pub const NONE: Self = Self(0);
+}
+
+/// The history of an event that has failed at least once.
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
+pub struct Tries {
+    /// Attempts spent, of `max_attempts`.
+    pub attempts: u32,
+    /// Failed tries, whether or not they spent an attempt.
+    pub count: u32,
+    pub last_at: Timestamp,
+    pub retry_at: Timestamp,
+    /// Its next try goes out with no other event.
+    pub alone: bool,
+    pub error: String,
+}
+
+/// What the shelf keeps of an unfinished event. The event itself stays where it is.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Row {
+    pub rank: Rank,
+    pub seq: Seq,
+    pub id: EventId,
+    /// Set when the body is a redriven dead letter's copy: the back end's number for it.
+    pub copy: Option<u64>,
+    pub lane: Lane,
+    pub size: u64,
+    /// Retention runs from here: the publish, or the redrive.
+    pub born: Timestamp,
+    /// When it became, or becomes, due.
+    pub since: Timestamp,
+    /// A timer has yet to join the queue; only [`Reads::timers`] and [`Reads::find`] return it.
+    pub timer: bool,
+    pub tries: Option<Box<Tries>>,
+}
+
+impl Row {
+    /// The row of an event just read from the log.
+    pub fn fresh(seq: Seq, event: &Event) -> Self {
+        Self {
+            rank: Rank::of(seq),
+            seq,
+            id: event.id.clone(),
+            copy: None,
+            lane: Lane::NONE,
+            size: event.size(),
+            born: event.published_at,
+            since: event.deliver_at.unwrap_or(event.published_at),
+            timer: event.deliver_at.is_some(),
+            tries: None,
+        }
+    }
+
+    /// The row of a dead letter redriven at `now`.
+    pub fn redriven(seq: Seq, copy: u64, event: &Event, now: Timestamp) -> Self {
+        let rank = Rank::redriven(copy);
+        Self { rank, copy: Some(copy), born: now, since: now, timer: true, ..Self::fresh(seq, event) }
+    }
+
+    /// Whether the ledger counts it as `delayed`.
+    pub fn is_delayed(&self) -> bool {
+        self.timer && self.copy.is_none()
+    }
+}
+
+/// An unfinished event with its row.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub row: Row,
+    pub event: Arc<Event>,
+}
+
+/// Counts of unfinished events that have been read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Holding {
+    pub events: u64,
+    pub bytes: u64,
+    /// Those for which [`Row::is_delayed`] holds.
+    pub delayed: u64,
+    /// Those with [`Row::tries`].
+    pub tried: u64,
+}
+
+impl Holding {
+    pub fn add(&mut self, row: &Row) {
+        self.events += 1;
+        self.bytes += row.size;
+        self.delayed += u64::from(row.is_delayed());
+        self.tried += u64::from(row.tries.is_some());
+    }
+
+    pub fn remove(&mut self, row: &Row) {
+        self.events -= 1;
+        self.bytes -= row.size;
+        self.delayed -= u64::from(row.is_delayed());
+        self.tried -= u64::from(row.tries.is_some());
+    }
+}
+
+impl std::ops::AddAssign for Holding {
+    fn add_assign(&mut self, other: Self) {
+        self.events += other.events;
+        self.bytes += other.bytes;
+        self.delayed += other.delayed;
+        self.tried += other.tried;
+    }
+}
+
+/// A position in the log: before event `seq`, after `bytes` bytes of bodies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Mark {
+    pub seq: Seq,
+    pub bytes: u64,
+}
+
+/// How far the log reaches. The back end announces each change, which is what wakes a dispatcher.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Extent {
+    /// Past the last event; on a broker, as last measured.
+    pub end: Mark,
+    /// A read from below this `seq` returns at least one event. At most `end.seq`.
+    pub readable: Seq,
+    /// The last delayed event, or 0.
+    pub last_delayed: Seq,
+    /// A broker's counts are only a bound or an estimate.
+    pub inexact: bool,
+    /// Rises when the back end has changed the [`Standing`] by itself, or the feed has died: time for a request.
+    pub revision: u64,
+}
+
+/// The state of a feed after a request, or on attaching.
+#[derive(Clone, Debug, Default)]
+pub struct Standing {
+    pub tally: Tally,
+    /// All the feed's losses; `None` if they are as last reported.
+    pub losses: Option<Losses>,
+    /// Where the next read of the log starts.
+    pub cursor: Mark,
+    /// When the event at the cursor was published, if there is one.
+    pub oldest_unread: Option<Timestamp>,
+    /// The least `since` of the rows that are not timers.
+    pub oldest_shelved: Option<Timestamp>,
+    /// The least `since` of the timers.
+    pub next_timer: Option<Timestamp>,
+    /// Rows that the back end added by itself since the last standing: on attaching all of them, later the redriven.
+    pub added: Holding,
+}
+
+/// What a dispatcher learns on attaching. No event is open: those that were are on the shelf, or back in the log.
+#[derive(Clone, Debug, Default)]
+pub struct Opening {
+    pub standing: Standing,
+    pub extent: Extent,
+    /// The highest rank of a row that is not a timer.
+    pub last_rank: Option<Rank>,
+}
+
+/// A copy of an event that used up its attempts, or was parked.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeadLetter {
+    pub event: Arc<Event>,
+    pub attempts: u32,
+    pub error: String,
+    pub failed_at: Timestamp,
+}
+
+/// An unfinished event, as a [`Change`] names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub seq: Seq,
+    pub copy: Option<u64>,
+    /// The key of its row; `None` while it is open.
+    pub row: Option<Rank>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Change {
+    /// An open event gets a row. The event comes along for back ends that cannot read it again.
+    Shelve(Box<Entry>),
+    /// The row whose key is `from` becomes `row`, perhaps with another rank.
+    Rewrite { from: Rank, row: Box<Row> },
+    /// The event leaves the backlog, and the tally counts it. Never [`Fate::Dead`].
+    Finish { place: Place, fate: Fate },
+    /// The event leaves the backlog as a dead letter.
+    Bury { place: Place, letter: Box<DeadLetter> },
+}
+
+/// The rows of one lane with `after < rank <= through`, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaneRead {
+    pub lane: Lane,
+    pub after: Rank,
+    pub through: Rank,
+    pub max: usize,
+}
+
+/// What to read once the changes are durable. A count of 0 asks for nothing.
+#[derive(Clone, Debug, Default)]
+pub struct Reads {
+    /// Events from the log's cursor, which become open.
+    pub log: usize,
+    /// Rows ranked after `queue_after`, in order.
+    pub queue: usize,
+    pub queue_after: Rank,
+    pub lanes: Vec<LaneRead>,
+    /// Timers with `since <= timers_until`, in the order of `since` and then rank.
+    pub timers: usize,
+    pub timers_until: Timestamp,
+    /// Rows in the order of `since` and then rank.
+    pub oldest: usize,
+    pub find: Vec<EventId>,
+}
+
+impl Reads {
+    /// The log, the queue and the lanes together each stop once they have returned this many bytes of bodies.
+    pub const BYTES_MAX: u64 = 4 * 1024 * 1024;
+
+    pub fn is_empty(&self) -> bool {
+        self.log + self.queue + self.timers + self.oldest == 0 && self.lanes.is_empty() && self.find.is_empty()
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    /// Applied in order. One event may appear several times.
+    pub changes: Vec<Change>,
+    /// The runs that this request's [`Fate::Lost`] changes make up, for [`Losses::record`].
+    pub losses: Vec<Loss>,
+    /// Letters that the driver publishes to the named topics before the back end sees the request.
+    pub forwards: Vec<(String, DeadLetter)>,
+    pub reads: Reads,
+}
+
+/// Entries from the shelf.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    pub entries: Vec<Entry>,
+    /// No further row matches the read. False if a limit stopped it first.
+    pub complete: bool,
+}
+
+/// Where the back end has an event that was asked for by id.
+#[derive(Clone, Debug)]
+pub enum Found {
+    /// Not in this feed: no such id, or from before the subscription began.
+    Unknown,
+    Unread {
+        published_at: Timestamp,
+    },
+    Open,
+    Shelved(Box<Entry>),
+    Dead(Box<DeadLetter>),
+    /// `None` where the back end kept no record of how: acknowledged or filtered on the embedded store.
+    Finished(Option<Fate>),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Response {
+    pub standing: Standing,
+    /// Rows are [`Row::fresh`], with `tries` where a broker kept them from before this attachment.
+    pub log: Vec<Entry>,
+    pub queue: Batch,
+    /// One for each of [`Reads::lanes`].
+    pub lanes: Vec<Batch>,
+    pub timers: Vec<Row>,
+    pub oldest: Vec<Row>,
+    /// One for each of [`Reads::find`].
+    pub found: Vec<Found>,
+}
+
+/// Where a seek puts a subscription.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SeekTo {
+    Earliest,
+    Latest,
+    /// The first event published at or after this time.
+    Time(Timestamp),
+    /// This event, inclusive.
+    Id(EventId),
+}

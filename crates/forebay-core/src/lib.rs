@@ -1,0 +1,19 @@
+//! Every decision Forebay makes, with no I/O, no clock and no async: time and randomness are arguments.
+//!
+//! [`dispatcher::Dispatcher`] delivers one subscription's events and talks to a store through [`feed`].
+//! [`settings`] resolves what users wrote, and [`diagnosis`] turns measurements into status and findings.
+//! Programs that embed Forebay use the `forebay` crate; this one's API is internal.
+
+pub mod capability;
+pub mod diagnosis;
+pub mod event;
+pub mod feed;
+pub mod filter;
+pub mod ledger;
+pub mod names;
+pub mod order;
+pub mod retry;
+pub mod settings;
+pub mod time;
+pub mod trim;
+pub mod vitals;

@@ -1,0 +1,94 @@
+//! How long a failed event waits, and what becomes of it after its last attempt.
+
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backoff {
+    Constant,
+    ConstantRandom,
+    Linear,
+    LinearRandom,
+    Exponential,
+    ExponentialRandom,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeadLetterPolicy {
+    Dlq,
+    Discard,
+    Requeue,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct RetryPolicy {
+    pub max_attempts: u32,
+    pub backoff: Backoff,
+    pub retry_delay: Duration,
+    pub max_retry_delay: Duration,
+    pub dead_letter: DeadLetterPolicy,
+    /// Also gets each event that `dlq` keeps or `discard` drops.
+    pub dead_letter_topic: Option<String>,
+}
+
+impl Default for RetryPolicy {
+    fn default() -> Self {
+        Self {
+            max_attempts: 6,
+            backoff: Backoff::ExponentialRandom,
+            retry_delay: Duration::from_secs(1),
+            max_retry_delay: Duration::from_secs(600),
+            dead_letter: DeadLetterPolicy::Dlq,
+            dead_letter_topic: None,
+        }
+    }
+}
+
+impl RetryPolicy {
+    /// The wait after `attempts` spent attempts. `random` is uniform in 0..1.
+    pub fn wait(&self, attempts: u32, random: f64) -> Duration {
+        let n = f64::from(attempts.max(1));
+        // Past 2^100 any base is beyond the cap, and infinity times a base of zero has no value.
+        let doubled = (n - 1.0).min(100.0).exp2();
+        let (low, high) = match self.backoff {
+            Backoff::Constant => (1.0, 1.0),
+            Backoff::ConstantRandom => (0.5, 1.5),
+            Backoff::Linear => (n, n),
+            Backoff::LinearRandom => (n - 1.0, n + 1.0),
+            Backoff::Exponential => (doubled, doubled),
+            Backoff::ExponentialRandom => (doubled / 2.0, doubled * 2.0),
+        };
+        let seconds = self.retry_delay.as_secs_f64() * (low + (high - low) * random);
+        Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX).min(self.max_retry_delay)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ranges(backoff: Backoff) -> Vec<(u128, u128)> {
+        let policy = RetryPolicy { backoff, ..RetryPolicy::default() };
+        (1..=3).map(|n| (policy.wait(n, 0.0).as_millis(), policy.wait(n, 1.0).as_millis())).collect()
+    }
+
+    #[test]
+    fn each_backoff_follows_its_formula() {
+        assert_eq!(ranges(Backoff::Constant), [(1000, 1000); 3]);
+        assert_eq!(ranges(Backoff::ConstantRandom), [(500, 1500); 3]);
+        assert_eq!(ranges(Backoff::Linear), [(1000, 1000), (2000, 2000), (3000, 3000)]);
+        assert_eq!(ranges(Backoff::LinearRandom), [(0, 2000), (1000, 3000), (2000, 4000)]);
+        assert_eq!(ranges(Backoff::Exponential), [(1000, 1000), (2000, 2000), (4000, 4000)]);
+        assert_eq!(ranges(Backoff::ExponentialRandom), [(500, 2000), (1000, 4000), (2000, 8000)]);
+    }
+
+    #[test]
+    fn a_huge_attempt_count_meets_the_cap_and_a_zero_base_stays_zero() {
+        let mut policy = RetryPolicy::default();
+        assert_eq!(policy.wait(u32::MAX, 0.5), policy.max_retry_delay);
+        policy.retry_delay = Duration::ZERO;
+        assert_eq!(policy.wait(u32::MAX, 0.5), Duration::ZERO);
+    }
+}

@@ -1,0 +1,244 @@
+//! Resolved settings. Each `Default` is the documented default.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use crate::capability::BackendKind;
+use crate::filter::Filter;
+use crate::order::OrderBy;
+use crate::retry::RetryPolicy;
+
+/// The back end that always exists.
+pub const EMBEDDED: &str = "embedded";
+
+/// Text that is never printed, logged or served.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn new(text: impl Into<String>) -> Self {
+        Self(text.into())
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("***")
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CreateTopics {
+    Any,
+    Declared,
+    Never,
+}
+
+/// The keys of `[server]` that govern delivery rather than listening.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct EngineSettings {
+    pub create_topics: CreateTopics,
+    pub publish_timeout: Duration,
+    pub shutdown_grace: Duration,
+    pub rate_window: Duration,
+    pub max_event_size: u64,
+}
+
+impl Default for EngineSettings {
+    fn default() -> Self {
+        Self {
+            create_topics: CreateTopics::Any,
+            publish_timeout: Duration::from_secs(5),
+            shutdown_grace: Duration::from_secs(25),
+            rate_window: Duration::from_secs(60),
+            max_event_size: 1024 * 1024,
+        }
+    }
+}
+
+/// A `[backends.NAME]` table.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct BackendSettings {
+    pub kind: BackendKind,
+    pub url: Secret,
+    /// The table's other keys, as text. Kafka's are librdkafka's own, such as `sasl.username`.
+    pub options: BTreeMap<String, Secret>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Durability {
+    Memory,
+    Disk,
+    Replicated,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct TopicSettings {
+    pub backend: String,
+    /// `None` takes the back end's default.
+    pub durability: Option<Durability>,
+    pub replication_factor: Option<u32>,
+    pub partitions: u32,
+    /// `None` is forever.
+    pub retention: Option<Duration>,
+    pub max_events: Option<u64>,
+    pub max_bytes: Option<u64>,
+    pub dedup_window: Duration,
+    /// A JSON Schema document.
+    pub schema: Option<serde_json::Value>,
+    pub expect_every: Option<Duration>,
+    /// Redis: the entry's field that holds the body.
+    pub field: String,
+    /// Redis: a set that lists keys, each with a stream `TOPIC:KEY` that belongs to this topic.
+    pub key_index: Option<String>,
+    /// RabbitMQ: the topic is the queue of its name, not an exchange.
+    pub queue: bool,
+    /// The topic's name at the broker, where it differs.
+    pub broker_name: Option<String>,
+}
+
+impl Default for TopicSettings {
+    fn default() -> Self {
+        Self {
+            backend: EMBEDDED.into(),
+            durability: None,
+            replication_factor: None,
+            partitions: 6,
+            retention: Some(Duration::from_secs(7 * 86_400)),
+            max_events: None,
+            max_bytes: None,
+            dedup_window: Duration::from_secs(86_400),
+            schema: None,
+            expect_every: None,
+            field: "data".into(),
+            key_index: None,
+            queue: false,
+            broker_name: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Start {
+    Earliest,
+    Latest,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Overflow {
+    Block,
+    DropOldest,
+    DropNewest,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Resume {
+    Strict,
+    Latest,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct SubscriptionSettings {
+    pub topics: Vec<String>,
+    /// An `http` or `https` URL, which may hold a password.
+    pub target: Option<Secret>,
+    pub headers: BTreeMap<String, Secret>,
+    /// `whsec_` and base64, as Standard Webhooks has it.
+    pub signing_secret: Option<Secret>,
+    /// A PEM file of certificate authorities to trust for the target, beside the system's.
+    pub target_ca: Option<std::path::PathBuf>,
+    pub profile: Option<String>,
+    /// The consumer group's or queue's name at a broker, where it is not the subscription's.
+    pub group: Option<String>,
+    pub start: Start,
+    pub filter: Option<Filter>,
+    pub order_by: OrderBy,
+    /// `None` takes the default of the way it is consumed: see [`Self::concurrency_for`].
+    pub concurrency: Option<u32>,
+    pub adaptive: bool,
+    pub batch_size: u32,
+    pub push_batch: u32,
+    /// Events a second.
+    pub rate_limit: Option<f64>,
+    pub timeout: Duration,
+    pub retry: RetryPolicy,
+    /// 0 turns the breaker off.
+    pub breaker_threshold: u32,
+    pub breaker_reset: Duration,
+    pub max_backlog: Option<u64>,
+    pub max_backlog_bytes: Option<u64>,
+    pub overflow: Overflow,
+    pub max_backlog_age: Option<Duration>,
+    pub absent_after: Duration,
+    pub resume: Resume,
+    pub expire_after: Option<Duration>,
+    pub stall_after: Duration,
+    pub history: Option<u64>,
+    pub log_deliveries: bool,
+}
+
+/// How a subscription's events reach its consumer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Mode {
+    Push,
+    Pull,
+    Handler,
+}
+
+impl SubscriptionSettings {
+    pub fn concurrency_for(&self, mode: Mode) -> u32 {
+        self.concurrency.unwrap_or(if mode == Mode::Pull { 10_000 } else { 32 })
+    }
+}
+
+impl Default for SubscriptionSettings {
+    fn default() -> Self {
+        Self {
+            topics: Vec::new(),
+            target: None,
+            headers: BTreeMap::new(),
+            signing_secret: None,
+            target_ca: None,
+            profile: None,
+            group: None,
+            start: Start::Earliest,
+            filter: None,
+            order_by: OrderBy::Key,
+            concurrency: None,
+            adaptive: false,
+            batch_size: 100,
+            push_batch: 1,
+            rate_limit: None,
+            timeout: Duration::from_secs(30),
+            retry: RetryPolicy::default(),
+            breaker_threshold: 10,
+            breaker_reset: Duration::from_secs(60),
+            max_backlog: None,
+            max_backlog_bytes: None,
+            overflow: Overflow::Block,
+            max_backlog_age: None,
+            absent_after: Duration::from_secs(60),
+            resume: Resume::Strict,
+            expire_after: None,
+            stall_after: Duration::from_secs(600),
+            history: None,
+            log_deliveries: false,
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! What a dispatcher can say about itself at one instant. Status, forecasts and findings are made from these.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::event::EventId;
+use crate::ledger::{Ledger, Loss};
+use crate::settings::Mode;
+use crate::time::Timestamp;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum State {
+    Active,
+    Paused,
+    /// Attached to none of its topics yet.
+    Waiting,
+    Expired,
+    /// Gone from the file; its backlog is kept until it is deleted.
+    Orphaned,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum CircuitState {
+    Closed,
+    Open,
+    HalfOpen,
+}
+
+/// How long deliveries took: from hand-out to outcome, once for each push, handler call or pulled event.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Histogram {
+    /// Not cumulative; the last one is above every bound.
+    pub buckets: [u64; Self::BOUNDS_SECONDS.len() + 1],
+    pub sum: Duration,
+}
+
+impl Histogram {
+    pub const BOUNDS_SECONDS: [f64; 14] =
+        [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0];
+
+    pub fn record(&mut self, took: Duration) {
+        let seconds = took.as_secs_f64();
+        self.buckets[Self::BOUNDS_SECONDS.iter().take_while(|bound| seconds > **bound).count()] += 1;
+        self.sum += took;
+    }
+
+    pub fn count(&self) -> u64 {
+        self.buckets.iter().sum()
+    }
+}
+
+/// Totals since the dispatcher started. Rates come from their differences.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Counters {
+    /// Pushes, handler calls and non-empty pulls.
+    pub deliveries: u64,
+    /// Deliveries that carried as many events as they were allowed to.
+    pub full_deliveries: u64,
+    /// Events in those deliveries.
+    pub tries: u64,
+    pub failed_tries: u64,
+    pub filter_errors: u64,
+    pub breaker_openings: u64,
+    /// The sum over `concurrency`'s slots of the time each was taken; its rate is the mean number of busy slots.
+    pub busy: Duration,
+    pub delivery_time: Histogram,
+}
+
+/// A key, or other ordering value, with events waiting in it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct KeyDepth {
+    pub value: String,
+    /// Of the events read so far.
+    pub events: u64,
+}
+
+/// A failing event with others waiting behind it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Blocker {
+    pub id: EventId,
+    pub value: String,
+    pub attempts: u32,
+    pub tries: u32,
+    pub error: String,
+    pub waiting: u64,
+    /// When it became due.
+    pub since: Timestamp,
+}
+
+/// One subscription on one topic.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FeedVitals {
+    pub topic: String,
+    /// While false, the counts are the last known and not exact.
+    pub attached: bool,
+    pub ledger: Ledger,
+    pub backlog_bytes: u64,
+    /// When the oldest unfinished event became due.
+    pub oldest_due: Option<Timestamp>,
+    /// When the first waiting event meets `retention` or `max_backlog_age`, unless it is finished by then.
+    pub first_deadline: Option<Timestamp>,
+    /// The retention in force: on a broker, the broker's own.
+    pub retention: Option<Duration>,
+    pub partitions: u32,
+    /// Ordering values with unfinished events, among those read so far.
+    pub lanes: u64,
+    pub deepest_key: Option<KeyDepth>,
+    /// Of the failing events, the one with most behind it.
+    pub blocker: Option<Blocker>,
+    pub losses: Vec<Loss>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Vitals {
+    pub mode: Mode,
+    pub state: State,
+    pub circuit_state: CircuitState,
+    /// The sum of the feeds' ledgers.
+    pub ledger: Ledger,
+    pub feeds: Vec<FeedVitals>,
+    /// The most requests (for pull, events) in flight; below the setting while `adaptive` holds it down.
+    pub concurrency: u32,
+    pub in_flight: u32,
+    /// How long the consumer has been without a pull, or behind an open breaker.
+    pub away: Duration,
+    pub consecutive_failures: u32,
+    /// When an open breaker sends its probe.
+    pub probe_at: Option<Timestamp>,
+    /// Until when a `Retry-After` holds the subscription.
+    pub held_until: Option<Timestamp>,
+    /// When the consumer last finished an event: acknowledged it, or failed its last attempt.
+    pub last_finished_at: Option<Timestamp>,
+    pub last_error: Option<String>,
+    pub last_filter_error: Option<String>,
+    pub counters: Counters,
+}

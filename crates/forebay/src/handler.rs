@@ -1,0 +1,66 @@
+//! Consumers inside the process.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use forebay_core::retry::RetryPolicy;
+
+use crate::Delivery;
+
+/// Why a try failed: a handler's error, or a nack. Any error converts into it with `?`.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Failure {
+    pub reason: String,
+    /// Wait this long in place of the backoff.
+    pub delay: Option<Duration>,
+    /// The fault is not the event's: something that the consumer needs is down.
+    pub unavailable: bool,
+}
+
+impl Failure {
+    pub fn new(reason: impl Display) -> Self {
+        Self { reason: reason.to_string(), ..Self::default() }
+    }
+
+    /// A failure that spends no attempt while nothing else succeeds.
+    pub fn unavailable(reason: impl Display) -> Self {
+        Self { unavailable: true, ..Self::new(reason) }
+    }
+
+    pub fn retry_in(mut self, delay: Duration) -> Self {
+        self.delay = Some(delay);
+        self
+    }
+}
+
+impl<E: std::error::Error> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::new(error)
+    }
+}
+
+/// An async function that takes one event. `Ok` acknowledges it; an error, a panic or a time-out fails the attempt.
+pub trait Handler: Send + Sync + 'static {
+    fn handle(&self, delivery: Delivery) -> impl Future<Output = Result<(), Failure>> + Send;
+}
+
+impl<F, Work> Handler for F
+where
+    F: Fn(Delivery) -> Work + Send + Sync + 'static,
+    Work: Future<Output = Result<(), Failure>> + Send,
+{
+    fn handle(&self, delivery: Delivery) -> impl Future<Output = Result<(), Failure>> + Send {
+        self(delivery)
+    }
+}
+
+/// What one of several competing handlers does differently from its subscription.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct HandlerOptions {
+    /// This handler's share of the subscription's `concurrency`.
+    pub concurrency: Option<u32>,
+    pub timeout: Option<Duration>,
+    pub retry: Option<RetryPolicy>,
+}

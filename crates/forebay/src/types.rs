@@ -1,0 +1,162 @@
+//! The arguments and answers of [`crate::Forebay`]'s methods.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_core::diagnosis::{Finding, SubscriptionStatus, TopicStatus};
+use forebay_core::event::Event;
+use forebay_core::settings::Config;
+use forebay_core::time::Timestamp;
+
+/// The most events in one pull or page, and the most receipts or ids in one call.
+pub const LIST_MAX: usize = 10_000;
+/// The longest that a pull may wait.
+pub const WAIT_MAX: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    pub data_dir: PathBuf,
+    pub config: Config,
+    /// The URL at which other servers on the same broker reach this one.
+    pub advertise: Option<String>,
+}
+
+impl Options {
+    pub fn new(data_dir: impl Into<PathBuf>) -> Self {
+        Self { data_dir: data_dir.into(), config: Config::default(), advertise: None }
+    }
+}
+
+/// Whether setting a topic or a subscription made it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Applied {
+    Created,
+    Changed,
+}
+
+/// One try of one event.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Delivery {
+    pub event: Arc<Event>,
+    pub topic: Arc<str>,
+    /// Starts at 1.
+    pub attempt: u32,
+    /// An earlier try is known to have failed, even if it spent no attempt.
+    pub redelivered: bool,
+    /// Settles a pulled event. Its text form is the HTTP API's receipt.
+    pub receipt: Receipt,
+}
+
+/// Names one lease. It is stale once the lease ran out, and after a seek or a restart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Receipt {
+    pub(crate) run: u64,
+    pub(crate) ticket: u64,
+}
+
+impl std::fmt::Display for Receipt {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{:x}-{:x}", self.run, self.ticket)
+    }
+}
+
+impl From<&str> for Receipt {
+    /// Text that was never a receipt gives one that is always stale.
+    fn from(text: &str) -> Self {
+        let hex = |digits| u64::from_str_radix(digits, 16).ok();
+        let parts = text.split_once('-').and_then(|(run, ticket)| Some((hex(run)?, hex(ticket)?)));
+        let (run, ticket) = parts.unwrap_or_default();
+        Self { run, ticket }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Pull {
+    /// By default the subscription's `batch_size`.
+    pub max: Option<usize>,
+    /// How long to wait for a first event.
+    pub wait: Duration,
+    /// By default the subscription's `timeout`.
+    pub lease: Option<Duration>,
+    /// Acknowledged, durably, before anything is handed out.
+    pub ack: Vec<Receipt>,
+}
+
+impl Pull {
+    /// A pull that waits this long for a first event.
+    pub fn waiting(wait: Duration) -> Self {
+        Self { wait, ..Self::default() }
+    }
+}
+
+/// How many of a call's receipts were good.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Settled {
+    pub accepted: usize,
+    pub stale: usize,
+}
+
+/// A copy of an event that used up its attempts, or was parked.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeadLetter {
+    pub event: Arc<Event>,
+    pub topic: Arc<str>,
+    pub attempts: u32,
+    pub error: String,
+    pub failed_at: Timestamp,
+}
+
+/// Where one event stands with one subscription.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Whereabouts {
+    pub subscription: String,
+    /// The ledger count that it is in: `lag`, `pending`, `delayed`, `acked`, `filtered`, `skipped`, `discarded`,
+    /// `lost` or `dead`. Also `finished` where a broker does not say how, `not-received` if the subscription began
+    /// after it, and `unknown` if the subscription cannot be asked now.
+    pub state: &'static str,
+    pub in_flight: bool,
+    /// Attempts spent.
+    pub attempts: u32,
+    pub error: Option<String>,
+    /// When it is next tried, if it is delayed or waits for a retry.
+    pub due_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Trace {
+    pub event: Arc<Event>,
+    pub subscriptions: Vec<Whereabouts>,
+}
+
+/// What the probes report.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Health {
+    /// Deliveries have been told to stop.
+    pub draining: bool,
+    /// Subscriptions whose worker has stopped looping.
+    pub stuck_workers: Vec<String>,
+    /// Every back end, `embedded` included, with its problem if it has one.
+    pub backends: BTreeMap<String, Option<String>>,
+}
+
+/// Everything at one instant.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Snapshot {
+    pub topics: Vec<TopicStatus>,
+    /// Those that this server owns.
+    pub subscriptions: Vec<SubscriptionStatus>,
+    /// The others, each with its owner's URL.
+    pub elsewhere: BTreeMap<String, String>,
+    pub findings: Vec<Finding>,
+    pub health: Health,
+}
