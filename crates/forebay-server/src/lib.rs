@@ -1,1 +1,4 @@
+//! The `forebay` binary: its command line, configuration file and HTTP API. It translates; the `forebay` library
+//! decides. Nothing here is a stable Rust API.
 
+pub mod cli;

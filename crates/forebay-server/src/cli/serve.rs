@@ -1,0 +1,10 @@
+//! `forebay serve`.
+
+use super::CommandResult;
+
+#[derive(Debug, clap::Args)]
+pub struct ServeArgs {}
+
+pub async fn cmd_serve(_args: ServeArgs) -> CommandResult {
+    todo!()
+}
