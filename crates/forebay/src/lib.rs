@@ -3,6 +3,8 @@
 mod api;
 mod error;
 mod handler;
+#[doc(hidden)]
+pub mod transport;
 mod types;
 
 pub use api::Forebay;
