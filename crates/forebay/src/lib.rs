@@ -6,6 +6,8 @@ mod handler;
 #[doc(hidden)]
 pub mod transport;
 mod types;
+#[doc(hidden)]
+pub mod wire;
 
 pub use api::Forebay;
 pub use error::{Error, Result};
