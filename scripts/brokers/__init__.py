@@ -1,0 +1,1 @@
+"""Throwaway brokers for tests: see scripts/with-brokers."""

@@ -1,0 +1,145 @@
+"""How each broker is set up. A recipe describes its servers under `root` and returns what to export."""
+
+import base64
+import os
+import random
+import socket
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from . import install
+from .server import Failure, Server
+
+HOST = "127.0.0.1"
+
+
+def free_ports() -> Iterator[int]:
+    """From below the range of outgoing connections, so that a stopped broker finds its port still free."""
+    for port in random.sample(range(20000, 32000), 1000):
+        with socket.socket() as probe:
+            try:
+                probe.bind((HOST, port))
+            except OSError:
+                continue
+        yield port
+    raise Failure("no free loopback port")
+
+
+PORTS = free_ports()
+
+
+def home(root: Path, name: str) -> Path:
+    (root / name).mkdir()
+    return root / name
+
+
+def redis(root: Path) -> dict[str, str]:
+    port = next(PORTS)
+    command = [install.program("redis-server", "redis-server"), "--bind", HOST, "--port", str(port)]
+    command += ["--save", "", "--appendonly", "yes", "--appendfsync", "always"]
+    Server(str(home(root, "redis")), "redis", port, command).save()
+    return {"REDIS_URL": f"redis://{HOST}:{port}"}
+
+
+def rabbitmq(root: Path) -> dict[str, str]:
+    # The wrapper on PATH would switch to the system's user and directories.
+    program = install.program("/usr/lib/rabbitmq/bin/rabbitmq-server", "rabbitmq-server")
+    port, epmd_port, peer_port = next(PORTS), next(PORTS), next(PORTS)
+    epmd = [install.program("epmd", "erlang-base"), "-port", str(epmd_port), "-address", HOST]
+    Server(str(home(root, "epmd")), "epmd", epmd_port, epmd).save()
+    directory = home(root, "rabbitmq")
+    settings = f"listeners.tcp.1 = {HOST}:{port}\ndistribution.listener.interface = {HOST}\n"
+    (directory / "rabbitmq.conf").write_text(settings)
+    (directory / "plugins").write_text("[].\n")
+    (directory / "env.conf").touch()
+    environment = {
+        "HOME": str(directory),
+        "ERL_EPMD_PORT": str(epmd_port),
+        "ERL_EPMD_ADDRESS": HOST,
+        "RABBITMQ_NODENAME": "test@localhost",
+        "RABBITMQ_DIST_PORT": str(peer_port),
+        "RABBITMQ_CONFIG_FILE": str(directory / "rabbitmq.conf"),
+        "RABBITMQ_CONF_ENV_FILE": str(directory / "env.conf"),
+        "RABBITMQ_MNESIA_BASE": str(directory / "data"),
+        "RABBITMQ_LOG_BASE": str(directory / "log"),
+        "RABBITMQ_ENABLED_PLUGINS_FILE": str(directory / "plugins"),
+        "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
+        # Makes the start script become the Erlang process, so that its id is the broker's.
+        "RUNNING_UNDER_SYSTEMD": "true",
+    }
+    Server(str(directory), "amqp", port, [program], environment).save()
+    return {"AMQP_URL": f"amqp://guest:guest@{HOST}:{port}/%2f"}
+
+
+def certificate(root: Path) -> tuple[Path, Path]:
+    """A self-signed certificate for loopback, and a key store that holds it with its key."""
+    key, public, store = root / "key.pem", root / "certificate.pem", root / "keystore.pem"
+    install.run(
+        install.program("openssl", "openssl"),
+        *"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 30 -subj /CN=localhost".split(),
+        *("-addext", f"subjectAltName=DNS:localhost,IP:{HOST}", "-keyout", str(key), "-out", str(public)),
+    )
+    store.write_text(key.read_text() + public.read_text())
+    return public, store
+
+
+def kafka_properties(node: int, cluster: dict[int, dict[str, int]], directory: Path, keystore: Path) -> str:
+    listeners = {name: f"{name}://{HOST}:{port}" for name, port in cluster[node].items()}
+    copies = min(3, len(cluster))
+    return f"""process.roles=broker,controller
+node.id={node}
+controller.quorum.voters={",".join(f"{peer}@{HOST}:{ports['CONTROLLER']}" for peer, ports in cluster.items())}
+listeners={",".join(listeners.values())}
+advertised.listeners={",".join(address for name, address in listeners.items() if name != "CONTROLLER")}
+controller.listener.names=CONTROLLER
+inter.broker.listener.name=PLAIN
+listener.security.protocol.map=PLAIN:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL:SASL_PLAINTEXT,TLS:SSL
+sasl.enabled.mechanisms=PLAIN
+listener.name.sasl.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule \\
+  required user_forebay="forebay-secret";
+ssl.keystore.type=PEM
+ssl.keystore.location={keystore}
+log.dirs={directory}/data
+auto.create.topics.enable=false
+group.initial.rebalance.delay.ms=0
+num.network.threads=2
+num.io.threads=4
+log.cleaner.dedupe.buffer.size=16777216
+offsets.topic.num.partitions=1
+offsets.topic.replication.factor={copies}
+transaction.state.log.replication.factor={copies}
+transaction.state.log.min.isr={min(2, copies)}
+"""
+
+
+def kafka(root: Path) -> dict[str, str]:
+    nodes = os.environ.get("KAFKA_NODES") or "1"
+    if nodes not in ("1", "3", "5"):
+        raise Failure(f"KAFKA_NODES is {nodes!r}; choose 1, 3 or 5")
+    java = [install.program("java", "default-jre-headless"), "-cp", install.kafka_classpath()]
+    java += ["-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"]
+    java += ["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", f"-Djava.io.tmpdir={root}"]
+    names = ("PLAIN", "SASL", "TLS", "CONTROLLER")
+    cluster = {node: {name: next(PORTS) for name in names} for node in range(1, int(nodes) + 1)}
+    cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+    public, keystore = certificate(root)
+    for node, ports in cluster.items():
+        directory = home(root, f"kafka-{node}")
+        properties = directory / "server.properties"
+        properties.write_text(kafka_properties(node, cluster, directory, keystore))
+        install.run(*java, "kafka.tools.StorageTool", "format", f"--cluster-id={cluster_id}", f"--config={properties}")
+        Server(str(directory), "kafka", ports["PLAIN"], [*java, "kafka.Kafka", str(properties)]).save()
+
+    def url(listener: str) -> str:
+        return "kafka://" + ",".join(f"{HOST}:{ports[listener]}" for ports in cluster.values())
+
+    return {
+        "KAFKA_URL": url("PLAIN"),
+        "KAFKA_SASL_URL": url("SASL"),
+        "KAFKA_TLS_URL": url("TLS"),
+        "KAFKA_TLS_CA": str(public),
+    }
+
+
+ALL: dict[str, Callable[[Path], dict[str, str]]] = {"redis": redis, "rabbitmq": rabbitmq, "kafka": kafka}
