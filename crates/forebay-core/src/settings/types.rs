@@ -73,6 +73,12 @@ pub struct BackendSettings {
     pub options: BTreeMap<String, Secret>,
 }
 
+impl BackendSettings {
+    pub fn new(kind: BackendKind, url: Secret) -> Self {
+        Self { kind, url, options: BTreeMap::new() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Durability {

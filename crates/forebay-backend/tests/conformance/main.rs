@@ -1,0 +1,97 @@
+//! One suite that every back end must pass, and each broker's own cases beside it.
+//!
+//! The brokers are real: run it as `scripts/with-brokers cargo test -p forebay-backend --all-features`.
+
+mod dead_letters;
+mod events;
+mod history;
+mod outages;
+mod owners;
+mod places;
+mod reader;
+mod rig;
+mod shelf;
+mod topics;
+
+/// Makes a test of each named case, which is given a rig from `$build`.
+macro_rules! cases {
+    ($subject:expr, $build:ident: $($module:ident::$case:ident),* $(,)?) => {$(
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        async fn $case() {
+            crate::$module::$case(crate::rig::Rig::$build(&$subject).await).await;
+        }
+    )*};
+}
+
+macro_rules! every_back_end {
+    ($subject:expr) => {
+        cases!($subject, new:
+            events::bytes_key_content_type_and_attributes_come_back_as_published,
+            events::a_partition_is_read_in_the_order_of_publishing,
+            events::a_key_keeps_its_order_and_its_partition,
+            events::a_read_stops_at_its_count_and_at_its_bytes,
+            events::the_extent_counts_unread_events_and_announces_new_ones,
+            places::earliest_gets_what_was_published_before_it_existed,
+            places::latest_skips_the_past_once_and_then_keeps_its_place,
+            places::each_subscription_gets_every_event,
+            places::an_enrolled_subscription_misses_nothing_before_it_attaches,
+            places::open_events_come_back_after_a_dropped_feed,
+            places::shelved_events_come_back_to_a_new_back_end_with_their_tries,
+            places::finished_events_stay_finished_after_a_clean_close,
+            places::the_tally_and_the_losses_outlive_the_back_end,
+            places::a_forgotten_subscription_starts_afresh,
+            shelf::the_queue_is_read_by_rank_and_says_when_it_is_complete,
+            shelf::a_lane_is_read_between_two_ranks,
+            shelf::timers_are_read_only_once_due_and_the_oldest_by_age,
+            shelf::a_rewritten_row_moves_and_a_finished_one_leaves,
+            dead_letters::a_dead_letter_keeps_its_event_and_outlives_the_back_end,
+            dead_letters::dead_letters_are_paged_oldest_first,
+            dead_letters::a_redrive_returns_letters_to_one_subscription_with_no_attempts,
+            dead_letters::a_redriven_event_outlives_the_back_end_and_can_die_again,
+            dead_letters::a_purge_counts_letters_as_discarded,
+            history::find_says_where_an_event_stands,
+            history::a_seek_back_replays_and_leaves_dead_letters,
+            history::a_seek_ahead_counts_what_it_skips,
+            history::a_seek_by_time_starts_at_the_first_event_from_then,
+            history::browsing_pages_through_events_and_consumes_none,
+            topics::two_may_create_a_topic_at_once,
+            topics::partitions_never_shrink,
+        );
+    };
+}
+
+#[allow(unused_macros, reason = "no broker's feature may be on")]
+macro_rules! every_broker {
+    ($subject:expr) => {
+        every_back_end!($subject);
+        cases!($subject, new:
+            topics::a_topic_that_is_not_ours_to_create_is_missing_until_it_appears,
+            owners::a_subscription_has_one_owner_until_it_lets_go,
+            owners::a_memo_reaches_the_next_owner,
+            owners::a_dead_owner_is_succeeded_within_twenty_seconds,
+            owners::a_lapsed_lease_settles_nothing,
+            owners::servers_learn_of_each_other,
+            outages::an_unreachable_broker_fails_in_time_and_keeps_its_secret,
+        );
+        cases!($subject, alone: outages::a_restart_under_load_loses_nothing_confirmed);
+    };
+}
+
+mod embedded {
+    every_back_end!(crate::rig::EMBEDDED);
+}
+
+#[cfg(feature = "redis")]
+mod redis {
+    every_broker!(crate::rig::REDIS);
+}
+
+#[cfg(feature = "rabbitmq")]
+mod rabbitmq {
+    every_broker!(crate::rig::RABBITMQ);
+}
+
+#[cfg(feature = "kafka")]
+mod kafka {
+    every_broker!(crate::rig::KAFKA);
+}
