@@ -1,7 +1,18 @@
 //! Settings: what users write, and what it resolves to.
 
+mod backend;
 mod config;
+mod fit;
+pub mod key;
+pub mod keys;
+pub mod kinds;
+pub mod profiles;
+mod push;
 mod types;
+mod units;
 
 pub use config::{Config, Origin, Resolved, SettingError, Table};
+pub use fit::check_dead_letter_loop;
+pub use push::{MASK, mask_url};
 pub use types::*;
+pub use units::{parse_duration, parse_size, show_duration, show_size};

@@ -1,0 +1,95 @@
+//! Reading a `[backends.NAME]` table.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use url::Url;
+
+use super::key::unknown;
+use super::{BackendSettings, MASK, Secret, SettingError, Table, mask_url};
+use crate::capability::BackendKind;
+
+const EXPECTED_URL: &str = "expected a URL that starts with redis://, rediss://, amqp://, amqps:// or kafka://";
+
+impl BackendSettings {
+    /// A back end without options. The error never quotes the URL.
+    pub fn from_url(url: &str) -> Result<Self, String> {
+        let (scheme, rest) = url.trim().split_once("://").ok_or(EXPECTED_URL)?;
+        let scheme = scheme.to_ascii_lowercase();
+        let url = format!("{scheme}://{rest}");
+        let kind = match scheme.as_str() {
+            "redis" | "rediss" => BackendKind::Redis,
+            "amqp" | "amqps" => BackendKind::RabbitMq,
+            "kafka" => BackendKind::Kafka,
+            _ => return Err(EXPECTED_URL.into()),
+        };
+        if kind == BackendKind::Kafka {
+            check_kafka_hosts(rest)?
+        } else {
+            check_server_url(&url)?
+        }
+        Ok(Self { kind, url: Secret::new(url), options: BTreeMap::new() })
+    }
+
+    /// Reads `url` and the client's options. TOML nests dotted keys such as `sasl.username`; they are joined again.
+    pub fn from_table(name: &str, table: &Table) -> Result<Self, Vec<SettingError>> {
+        let error = |key: &str, message: String| SettingError::new(&["backends", name, key], message);
+        let url = table.get("url").and_then(Value::as_str).ok_or_else(|| EXPECTED_URL.to_owned());
+        let mut backend = url.and_then(Self::from_url).map_err(|message| vec![error("url", message)])?;
+        let mut errors = Vec::new();
+        for (key, value) in flatten("", table).into_iter().filter(|(key, _)| key != "url") {
+            match backend.read_option(&key, value) {
+                Ok(text) => drop(backend.options.insert(key, text)),
+                Err(message) => errors.push(error(&key, message)),
+            }
+        }
+        if errors.is_empty() { Ok(backend) } else { Err(errors) }
+    }
+
+    fn read_option(&self, key: &str, value: &Value) -> Result<Secret, String> {
+        if !self.kind.takes_option(key) {
+            return Err(unknown("key", key, self.kind.options().iter().map(|option| option.name).chain(["url"])));
+        }
+        match value {
+            Value::String(text) => Ok(Secret::new(text)),
+            Value::Number(_) | Value::Bool(_) => Ok(Secret::new(value.to_string())),
+            _ => Err("expected text, a number or a boolean".into()),
+        }
+    }
+
+    /// The table with its secrets masked. Any option may be one.
+    pub fn shown(&self) -> Table {
+        let url = self.url.expose();
+        let url = if self.kind == BackendKind::Kafka { url.to_owned() } else { mask_url(url) };
+        let options = self.options.keys().map(|key| (key.clone(), MASK.into()));
+        options.chain([("url".into(), url.into())]).collect()
+    }
+}
+
+fn check_server_url(text: &str) -> Result<(), String> {
+    const ESCAPE: &str = "percent-encode any / ? # or @ in the password";
+    let url = Url::parse(text).map_err(|error| format!("the URL is malformed ({error}); {ESCAPE}"))?;
+    if url.path().contains('@') || url.fragment().is_some_and(|fragment| fragment.contains('@')) {
+        return Err(format!("the URL is malformed; {ESCAPE}"));
+    }
+    if url.has_host() { Ok(()) } else { Err("the URL names no host".into()) }
+}
+
+fn check_kafka_hosts(hosts: &str) -> Result<(), String> {
+    let is_host = |host: &str| {
+        !host.contains(['@', '/', '?', '#']) && Url::parse(&format!("kafka://{host}")).is_ok_and(|url| url.has_host())
+    };
+    if hosts.trim_end_matches('/').split(',').map(str::trim).all(is_host) {
+        return Ok(());
+    }
+    Err("expected kafka://host:port,host:port; a log-in goes in options such as sasl.username".into())
+}
+
+fn flatten<'a>(prefix: &str, table: &'a Table) -> Vec<(String, &'a Value)> {
+    let entries = table.iter().flat_map(|(key, value)| match value {
+        Value::Object(inner) => flatten(&format!("{prefix}{key}."), inner),
+        Value::Null => Vec::new(),
+        _ => vec![(format!("{prefix}{key}"), value)],
+    });
+    entries.collect()
+}

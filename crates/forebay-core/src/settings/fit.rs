@@ -1,0 +1,217 @@
+//! How topics, subscriptions and back ends fit together.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use super::config::{Errors, check_table_name, layers_of_profile, stack};
+use super::key::{self, unknown};
+use super::profiles::built_in;
+use super::{
+    Config, EMBEDDED, EngineSettings, Origin, Resolved, SettingError, SubscriptionSettings, Table, TopicSettings, keys,
+    show_duration,
+};
+use crate::capability::Capability;
+use crate::names::{FINDINGS_TOPIC, nearest};
+use crate::retry::DeadLetterPolicy;
+
+type Subscription = Resolved<SubscriptionSettings>;
+
+impl Config {
+    /// Refuses what the back end of one of the subscription's topics cannot honour.
+    pub fn check_pairing(
+        &self,
+        name: &str,
+        subscription: &Resolved<SubscriptionSettings>,
+        topic_name: &str,
+        topic: &Resolved<TopicSettings>,
+    ) -> Result<(), SettingError> {
+        let Some(kind) = self.backend_kind(&topic.settings.backend) else { return Ok(()) };
+        // A profile is a bundle for any back end, and keeping more history than asked for loses nothing.
+        let excused = |key| key == "history" && matches!(subscription.origins.get(key), Some(Origin::Profile(_)));
+        let mut needs = Capability::needed_by_subscription(&subscription.settings);
+        let Some((key, capability)) = needs.find(|(key, need)| !kind.supports(*need) && !excused(*key)) else {
+            return Ok(());
+        };
+        let message = format!("{name} reads the topic {topic_name}, and {}", kind.refusal(capability));
+        Err(subscription.blame("subscription", name, key, message))
+    }
+
+    /// Checks every table, used or not, and how they fit together.
+    pub fn validate(&self) -> Result<(), Vec<SettingError>> {
+        let mut errors = self.shared_errors();
+        errors.extend(self.topics.iter().filter_map(|(name, own)| self.topic(name, own).err()).flatten());
+        let mut sound = BTreeMap::new();
+        for (name, own) in &self.subscriptions {
+            match self.subscription(name, own) {
+                Ok(subscription) => drop(sound.insert(name.as_str(), subscription)),
+                Err(found) => errors.extend(found),
+            }
+        }
+        errors.extend(sound.iter().flat_map(|(name, subscription)| self.reference_errors(name, subscription)));
+        errors.extend(self.sharing_errors(&sound));
+        let routes = DeadLetterRoutes::new(sound.iter().map(|(name, other)| (*name, &other.settings)));
+        errors.extend(sound.iter().filter_map(|(name, subscription)| routes.check(name, subscription).err()));
+
+        // A fault in a shared table is met once for each table that uses it.
+        let mut seen = BTreeSet::new();
+        errors.retain(|error| seen.insert(error.clone()));
+        if errors.is_empty() { Ok(()) } else { Err(errors) }
+    }
+
+    /// The faults of the engine's keys, the back ends, the defaults and the profiles.
+    fn shared_errors(&self) -> Errors {
+        let engine = key::show(keys::ENGINE, &self.engine, |_| None);
+        let mut errors = key::apply(keys::ENGINE, &[], &engine, &["server"], &mut EngineSettings::default());
+        for name in self.backends.keys() {
+            errors.extend(check_table_name("backends", name).err().unwrap_or_default());
+        }
+        if self.backends.contains_key(EMBEDDED) {
+            errors.push(SettingError::new(&["backends", EMBEDDED], "that name is the embedded store's"));
+        }
+        errors.extend(self.topic("any", &Table::new()).err().unwrap_or_default());
+        errors.extend(self.stack_subscription("any", &Table::new()).err().unwrap_or_default());
+        errors.extend(self.profiles.iter().filter_map(|(name, table)| self.check_profile(name, table).err()).flatten());
+        errors
+    }
+
+    fn check_profile(&self, name: &str, table: &Table) -> Result<(), Errors> {
+        check_table_name("profiles", name)?;
+        if let Some((taken, _)) = built_in(name) {
+            let message = format!("{taken} is a built-in profile; choose another name, with inherits = {taken:?}");
+            return Err(vec![SettingError::new(&["profiles", name], message)]);
+        }
+        stack(keys::SUBSCRIPTION, &layers_of_profile(name, table).map_err(|error| vec![error])?).map(drop)
+    }
+
+    /// What is wrong with the topics that a subscription names.
+    fn reference_errors(&self, name: &str, subscription: &Subscription) -> Errors {
+        let settings = &subscription.settings;
+        let read = settings.topics.iter().map(|topic| ("topics", topic));
+        let named = read.chain(settings.retry.dead_letter_topic.iter().map(|topic| ("dead_letter_topic", topic)));
+        let missing =
+            named.filter(|(_, topic)| !self.topics.contains_key(*topic) && !self.engine.allows_undeclared(topic));
+        let undeclared = missing.map(|(key, topic)| {
+            let fault = unknown("topic", topic, self.topics.keys().map(String::as_str));
+            subscription.blame("subscription", name, key, format!("create_topics is \"declared\": {fault}"))
+        });
+        let unpaired = settings.topics.iter().filter_map(|topic| {
+            self.check_pairing(name, subscription, topic, &self.resolve_declared_topic(topic).ok()?).err()
+        });
+        undeclared.chain(unpaired).collect()
+    }
+
+    /// Two subscriptions that would take events from each other at a broker.
+    fn sharing_errors(&self, subscriptions: &BTreeMap<&str, Subscription>) -> Errors {
+        let mut readers = HashMap::new();
+        let mut errors = Vec::new();
+        for (name, subscription) in subscriptions {
+            for topic in &subscription.settings.topics {
+                let is_queue = self.resolve_declared_topic(topic).is_ok_and(|topic| topic.settings.queue);
+                let group = subscription.settings.group.as_deref().unwrap_or(name);
+                let Some(other) = readers.insert((topic, (!is_queue).then_some(group)), name) else { continue };
+                let (key, fault) = match is_queue {
+                    true => ("topics", format!("{topic} is a queue, which serves one subscription")),
+                    false => ("group", format!("the group {group} can serve one subscription of {topic}")),
+                };
+                errors.push(subscription.blame("subscription", name, key, format!("{fault}, and {other} has it")));
+            }
+        }
+        errors
+    }
+
+    /// What is allowed, but is probably not what was meant.
+    pub fn warnings(&self) -> Vec<SettingError> {
+        let mut warnings = Vec::new();
+        for (name, subscription) in self.sound_subscriptions() {
+            let mut doubts = idle_keys(&subscription);
+            doubts.extend(subscription.settings.topics.iter().flat_map(|topic| self.doubts(&subscription, topic)));
+            let place = |(key, message)| SettingError::new(&["subscriptions", name, key], message);
+            warnings.extend(doubts.into_iter().map(place));
+        }
+        warnings
+    }
+
+    /// Doubts about one of a subscription's topics, each with the key to look at.
+    fn doubts(&self, subscription: &Subscription, topic: &str) -> Vec<(&'static str, String)> {
+        let mut doubts = Vec::new();
+        if !self.topics.contains_key(topic)
+            && let Some(twin) = nearest(topic, self.topics.keys().map(String::as_str).chain([FINDINGS_TOPIC]))
+        {
+            doubts.push(("topics", format!("the topic {topic} is not declared, but {twin} is; is it a slip?")));
+        }
+        let Ok(resolved) = self.resolve_declared_topic(topic) else { return doubts };
+        let expires = resolved.shown.get("retention").is_some_and(|retention| !retention.is_null());
+        if let Some(retention) = resolved.settings.retention.filter(|_| expires && self.is_projection(subscription)) {
+            let kept = show_duration(retention);
+            let advice = "so it could not be rebuilt from the start; set that topic's retention to \"forever\"";
+            doubts.push(("profile", format!("this is a projection, but {topic} keeps events for {kept}, {advice}")));
+        }
+        doubts
+    }
+
+    fn is_projection(&self, subscription: &Subscription) -> bool {
+        let profile = subscription.settings.profile.as_deref().and_then(|name| self.find_profile(name));
+        profile.is_some_and(|(name, table)| {
+            let root = table.get("inherits").and_then(|parent| parent.as_str()).unwrap_or(name);
+            root.eq_ignore_ascii_case("projection")
+        })
+    }
+}
+
+/// Keys of a subscription that its other keys leave without effect.
+fn idle_keys(subscription: &Subscription) -> Vec<(&'static str, String)> {
+    let settings = &subscription.settings;
+    let retry = &settings.retry;
+    let pulled = settings.target.is_none();
+    let unbounded = settings.max_backlog.is_none() && settings.max_backlog_bytes.is_none();
+    let requeues = retry.dead_letter == DeadLetterPolicy::Requeue;
+    let cases = [
+        ("headers", pulled, "has no effect without a target"),
+        ("signing_secret", pulled, "has no effect without a target"),
+        ("target_ca", pulled, "has no effect without a target"),
+        ("push_batch", pulled && settings.push_batch > 1, "has no effect without a target"),
+        ("overflow", unbounded, "has no effect without max_backlog or max_backlog_bytes"),
+        ("dead_letter_topic", requeues, "gets nothing while dead_letter is \"requeue\""),
+        ("retry_delay", retry.retry_delay > retry.max_retry_delay, "is above max_retry_delay, which caps every wait"),
+    ];
+    let is_own = |key: &str| subscription.origins.get(key) == Some(&Origin::Own);
+    cases.into_iter().filter(|(key, idle, _)| *idle && is_own(key)).map(|(key, _, why)| (key, why.into())).collect()
+}
+
+/// Refuses a `dead_letter_topic` from which a failing event would come back to this subscription, for ever.
+pub fn check_dead_letter_loop<'a>(
+    name: &str,
+    subscription: &Resolved<SubscriptionSettings>,
+    others: impl IntoIterator<Item = (&'a str, &'a SubscriptionSettings)>,
+) -> Result<(), SettingError> {
+    DeadLetterRoutes::new(others.into_iter().filter(|(other, _)| *other != name)).check(name, subscription)
+}
+
+/// For each topic, the subscriptions that read it and the topics that their dead letters go to.
+struct DeadLetterRoutes<'a>(HashMap<&'a str, Vec<(&'a str, &'a str)>>);
+
+impl<'a> DeadLetterRoutes<'a> {
+    fn new(subscriptions: impl Iterator<Item = (&'a str, &'a SubscriptionSettings)>) -> Self {
+        let mut routes: HashMap<_, Vec<_>> = HashMap::new();
+        for (name, settings) in subscriptions {
+            let Some(next) = settings.retry.dead_letter_topic.as_deref() else { continue };
+            settings.topics.iter().for_each(|topic| routes.entry(topic.as_str()).or_default().push((name, next)));
+        }
+        Self(routes)
+    }
+
+    fn check(&self, name: &str, subscription: &Subscription) -> Result<(), SettingError> {
+        let Some(first) = subscription.settings.retry.dead_letter_topic.as_deref() else { return Ok(()) };
+        let mut seen = HashSet::from([first]);
+        let mut ahead = vec![(None, first)];
+        while let Some((through, topic)) = ahead.pop() {
+            if subscription.settings.topics.iter().any(|read| read == topic) {
+                let way = through.map(|other| format!(" through the subscription {other}")).unwrap_or_default();
+                let message = format!("dead letters would loop: they reach {topic}{way}, and {name} reads that topic");
+                return Err(subscription.blame("subscription", name, "dead_letter_topic", message));
+            }
+            let onward = self.0.get(topic).into_iter().flatten();
+            ahead.extend(onward.filter(|(_, next)| seen.insert(*next)).map(|(other, next)| (Some(*other), *next)));
+        }
+        Ok(())
+    }
+}
