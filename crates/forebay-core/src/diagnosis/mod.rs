@@ -1,44 +1,47 @@
 //! From measurements to status, forecasts and findings.
+//!
+//! A [`Monitor`] is given a [`Survey`] at each interval. It keeps a short `history` of each subscription; from that
+//! and the newest vitals come the `forecast` of loss, the `bottleneck` that explains a backlog, and the `rules`.
 
+mod bottleneck;
+mod case;
+mod forecast;
+mod history;
+mod monitor;
+mod rules;
+mod series;
 mod status;
 mod survey;
+pub mod words;
 
+use std::time::Duration;
+
+pub use monitor::Monitor;
 pub use status::*;
 pub use survey::*;
 
 use crate::time::Timestamp;
 
-/// Remembers enough of past surveys to know rates and trends, and which findings are raised.
-#[derive(Debug, Default)]
-pub struct Monitor {}
+/// The present, and the spans by which it is judged.
+#[derive(Clone, Copy, Debug)]
+struct Clock {
+    now: Timestamp,
+    window: Duration,
+    interval: Duration,
+}
 
-impl Monitor {
-    /// How often [`Self::observe`] wants a survey.
-    pub fn interval(_settings: &crate::settings::EngineSettings) -> std::time::Duration {
-        todo!()
+impl Clock {
+    fn new(now: Timestamp, window: Duration) -> Self {
+        Self { now, window, interval: (window / 10).clamp(Duration::from_millis(100), Duration::from_secs(1)) }
     }
 
-    /// Takes in a survey of everything, and returns the findings that it raised or cleared.
-    pub fn observe(&mut self, _now: Timestamp, _survey: &Survey) -> Vec<FindingChange> {
-        todo!()
+    /// Long enough to be sure that a survey has seen it.
+    fn grace(self) -> Duration {
+        self.interval * 2
     }
 
-    /// Starts with findings that an earlier run left raised, so that each is cleared or kept, not raised again.
-    pub fn restore(&mut self, _findings: Vec<Finding>) {
-        todo!()
-    }
-
-    /// The raised findings, worst first.
-    pub fn findings(&self) -> Vec<Finding> {
-        todo!()
-    }
-
-    /// Joins a measurement taken at `now` with the rates observed before it.
-    pub fn subscription_status(&self, _now: Timestamp, _view: &SubscriptionView) -> SubscriptionStatus {
-        todo!()
-    }
-
-    pub fn topic_status(&self, _now: Timestamp, _view: &TopicView) -> TopicStatus {
-        todo!()
+    /// How far ahead loss is imminent, and how far back it is recent.
+    fn horizon(self) -> Duration {
+        self.window.saturating_mul(10)
     }
 }

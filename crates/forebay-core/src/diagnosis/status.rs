@@ -90,6 +90,32 @@ pub struct Finding {
     pub why: String,
     pub fix: String,
     pub since: Timestamp,
+    /// The steps of `fix` that a program can take.
+    #[serde(skip)]
+    pub advice: Vec<Advice>,
+}
+
+/// One step of a finding's fix.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Advice {
+    /// Set a key of the subscription.
+    Subscription { key: &'static str, value: serde_json::Value },
+    /// Set a key of its topic.
+    Topic { key: &'static str, value: serde_json::Value },
+    /// Make this event a dead letter.
+    Park(crate::event::EventId),
+    /// Bring one delivery down to this time.
+    FasterHandler(std::time::Duration),
+}
+
+impl Advice {
+    pub(super) fn subscription(key: &'static str, value: impl Into<serde_json::Value>) -> Self {
+        Self::Subscription { key, value: value.into() }
+    }
+
+    pub(super) fn topic(key: &'static str, value: impl Into<serde_json::Value>) -> Self {
+        Self::Topic { key, value: value.into() }
+    }
 }
 
 /// A raise or a clear: the body of an event on `forebay.findings`.

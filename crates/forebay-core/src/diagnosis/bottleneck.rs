@@ -1,0 +1,353 @@
+//! Why a subscription is not keeping up, and what to change. Each cause is looked for in turn; the first found wins.
+
+use std::time::Duration;
+
+use super::case::Case;
+use super::history::Effort;
+use super::status::Advice;
+use super::words::{count, counted, figure, quoted, rate, seconds, span};
+use crate::order::OrderBy;
+use crate::settings::Mode;
+use crate::vitals::{Blocker, CircuitState, KeyDepth, State};
+
+/// Capacity beyond the inflow, without which a backlog would never shrink.
+const MARGIN: f64 = 1.15;
+/// A limit that is this far used is what holds the rate down.
+const SATURATED: f64 = 0.8;
+const SLOW_HANDLER_SECONDS: f64 = 1.0;
+/// Beyond this many requests at once, batches serve a target better than more connections.
+const REQUESTS_REASONABLE: u32 = 256;
+const ADVISED_MAX: f64 = 10_000.0;
+
+pub(super) struct Remedy {
+    pub why: String,
+    pub fix: String,
+    pub advice: Vec<Advice>,
+}
+
+impl Remedy {
+    pub fn new(why: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { why: why.into(), fix: fix.into(), advice: Vec::new() }
+    }
+
+    pub fn advising(mut self, advice: Advice) -> Self {
+        self.advice.push(advice);
+        self
+    }
+}
+
+struct Load<'a> {
+    case: &'a Case<'a>,
+    effort: Effort,
+    inflow: f64,
+    /// By how many times the outflow has to rise.
+    shortfall: f64,
+}
+
+impl Load<'_> {
+    fn scaled(&self, present: f64) -> u32 {
+        (present * self.shortfall).max(present + 1.0).min(ADVISED_MAX).ceil() as u32
+    }
+
+    fn slots_are_full(&self) -> bool {
+        self.effort.busy_slots >= f64::from(self.case.vitals.concurrency) * SATURATED
+    }
+
+    fn delivery_time(&self) -> String {
+        seconds(self.effort.delivery_seconds.unwrap_or_default())
+    }
+}
+
+pub(super) fn remedy(case: &Case) -> Remedy {
+    const CAUSES: [fn(&Load) -> Option<Remedy>; 11] = [
+        held_up_by_poison,
+        nothing_finishing,
+        rate_limited,
+        held_up_by_hot_key,
+        target_struggling,
+        failing_often,
+        too_few_partitions,
+        too_few_keys,
+        batch_too_small,
+        handler_too_slow,
+        too_little_concurrency,
+    ];
+    let (inflow, outflow) = case.history.flows(case.clock.window);
+    // A backlog that is no longer growing still has to be through before its deadline.
+    let limit = case.vitals.feeds.iter().filter_map(|feed| case.age_limit(feed)).min();
+    let time_left = limit.map_or(f64::INFINITY, |limit| limit.saturating_sub(case.lag()).as_secs_f64().max(1.0));
+    let wanted = if inflow > outflow { inflow } else { outflow.max(case.due() as f64 / time_left) };
+    let effort = case.history.effort(case.history.present(case.clock.window));
+    let load = Load { case, effort, inflow, shortfall: wanted / outflow * MARGIN };
+    not_delivering(case).or_else(|| CAUSES.iter().find_map(|cause| cause(&load))).unwrap_or_else(|| slots_unused(&load))
+}
+
+/// The reasons for which nothing is being offered to the consumer, or taken by it.
+pub(super) fn not_delivering(case: &Case) -> Option<Remedy> {
+    let (name, vitals) = (case.name, case.vitals);
+    let resume = || format!("Run `forebay subscriptions resume {name}`.");
+    Some(match vitals.state {
+        State::Paused => Remedy::new("It is paused.", resume()),
+        State::Expired => Remedy::new("It has expired, so it keeps no events.", resume()),
+        State::Orphaned => Remedy::new(
+            "It is gone from the configuration file, so nothing consumes it.",
+            format!("Put it back in the file, or run `forebay subscriptions delete {name}`."),
+        ),
+        State::Waiting => Remedy::new("It is attached to none of its topics.", "See the findings on its back end."),
+        State::Active if vitals.circuit_state != CircuitState::Closed => consumer_down(case),
+        State::Active if case.is_absent() => Remedy::new(
+            format!("Nothing has pulled from it for {}.", span(vitals.away)),
+            format!("Start its consumer, or run `forebay subscriptions delete {name}` if it is retired."),
+        ),
+        State::Active => {
+            let until = vitals.held_until.filter(|until| *until > case.clock.now)?;
+            Remedy::new(
+                format!(
+                    "The target answered with Retry-After, which holds for {} more.",
+                    span(until.since(case.clock.now))
+                ),
+                "Raise the target's quota, or set rate_limit to what it allows.",
+            )
+        }
+    })
+}
+
+pub(super) fn consumer_down(case: &Case) -> Remedy {
+    const PROBES_PER_LIMIT: u32 = 10;
+    let (failures, reset) = (case.vitals.consecutive_failures, case.settings.breaker_reset);
+    let why = format!("Its breaker opened after {} in a row{}.", counted(failures.into(), "failure"), last_error(case));
+    let limit = case.vitals.feeds.iter().filter_map(|feed| case.age_limit(feed)).min();
+    let sooner = limit.map(|limit| (limit / PROBES_PER_LIMIT).as_secs().max(1));
+    match sooner.filter(|sooner| reset > Duration::from_secs(*sooner)) {
+        None => Remedy::new(why, format!("Bring the consumer back; a probe goes out every {}.", span(reset))),
+        Some(sooner) => {
+            let fix = format!(
+                "Bring the consumer back, and lower breaker_reset from {} to {sooner} s so that it is noticed in time.",
+                span(reset)
+            );
+            Remedy::new(why, fix).advising(Advice::subscription("breaker_reset", format!("{sooner}s")))
+        }
+    }
+}
+
+pub(super) fn last_error(case: &Case) -> String {
+    case.vitals.last_error.as_ref().map(|error| format!("; the last error was {}", quoted(error))).unwrap_or_default()
+}
+
+pub(super) fn poison(case: &Case, blocker: &Blocker) -> Remedy {
+    let Blocker { id, value, error, .. } = blocker;
+    let why = format!("Event {id} keeps failing with {}, and {} goes in order.", quoted(error), case.lane_name(value));
+    let fix = format!(
+        "Run `forebay subscriptions park {} {id}` to make it a dead letter now, or lower max_attempts from {}.",
+        case.name, case.settings.retry.max_attempts
+    );
+    Remedy::new(why, fix).advising(Advice::Park(id.clone()))
+}
+
+fn held_up_by_poison(load: &Load) -> Option<Remedy> {
+    let blocker = load.case.poison().filter(|blocker| blocker.waiting * 2 >= load.case.due())?;
+    Some(poison(load.case, blocker))
+}
+
+fn nothing_finishing(load: &Load) -> Option<Remedy> {
+    (!load.shortfall.is_finite()).then(|| idle_consumer(load.case))
+}
+
+/// A consumer that is not known to be away, and finishes nothing.
+pub(super) fn idle_consumer(case: &Case) -> Remedy {
+    let (vitals, timeout) = (case.vitals, span(case.settings.timeout));
+    if vitals.in_flight > 0 {
+        Remedy::new(
+            format!("The consumer holds {} and has finished none.", counted(vitals.ledger.pending, "event")),
+            format!("Look for a handler that hangs or never acknowledges; timeout is {timeout}."),
+        )
+    } else if vitals.ledger.pending > 0 {
+        Remedy::new(
+            format!("Every try fails{}.", last_error(case)),
+            format!("Mend the consumer; `forebay subscriptions status {}` shows its last error.", case.name),
+        )
+    } else if vitals.mode == Mode::Pull {
+        Remedy::new(
+            format!("Events are ready and nothing has pulled for {}.", span(vitals.away)),
+            format!("Start the consumer, and check that it pulls from \"{}\".", case.name),
+        )
+    } else {
+        Remedy::new("Events are ready and none is being sent.", "Check rate_limit and the server's log.")
+    }
+}
+
+fn rate_limited(load: &Load) -> Option<Remedy> {
+    let limit = load.case.settings.rate_limit.filter(|limit| load.effort.try_rate >= limit * SATURATED)?;
+    let needed = (limit * load.shortfall).ceil();
+    let fix = format!("Raise rate_limit from {limit} to {needed}, if the consumer can take it.");
+    let why = format!("rate_limit holds it to {}.", rate(limit));
+    Some(Remedy::new(why, fix).advising(Advice::subscription("rate_limit", needed)))
+}
+
+pub(super) fn hot_key(case: &Case, key: &KeyDepth) -> Remedy {
+    let lane = case.lane_name(&key.value);
+    let pace = case.history.effort(case.clock.window).delivery_seconds.filter(|time| *time > 0.0);
+    let pace =
+        pace.map(|time| format!(": at {} each, at most {}", seconds(time), rate(1.0 / time))).unwrap_or_default();
+    let why = format!("The events of {lane} go one at a time{pace}, whatever the concurrency.");
+    let (fix, order_by) = match case.settings.order_by {
+        OrderBy::Partition => ("Set order_by = \"key\", so that the keys in that partition run side by side.", "key"),
+        _ => (
+            "Set order_by to a finer value, such as a field of the body, or to \"none\" if order does not matter.",
+            "none",
+        ),
+    };
+    Remedy::new(why, fix).advising(Advice::subscription("order_by", order_by))
+}
+
+fn held_up_by_hot_key(load: &Load) -> Option<Remedy> {
+    let key = load.case.hot_key(0.5).filter(|_| !load.slots_are_full() || load.case.vitals.concurrency == 1)?;
+    Some(hot_key(load.case, key))
+}
+
+fn target_struggling(load: &Load) -> Option<Remedy> {
+    let (held_at, setting) = (load.case.vitals.concurrency, load.case.concurrency_setting());
+    (held_at < setting).then(|| {
+        Remedy::new(
+            format!("The target struggles, so adaptive holds concurrency at {held_at} of {setting}."),
+            format!("Give the target capacity for {}; more concurrency would not help.", rate(load.inflow * MARGIN)),
+        )
+    })
+}
+
+fn failing_often(load: &Load) -> Option<Remedy> {
+    const FAILING_SHARE: f64 = 0.1;
+    let (case, share) = (load.case, load.effort.failed_share);
+    (share >= FAILING_SHARE).then(|| overloaded_or_broken(case, share))
+}
+
+pub(super) fn overloaded_or_broken(case: &Case, failed_share: f64) -> Remedy {
+    let why = format!("{}% of tries fail{}.", figure(failed_share * 100.0), last_error(case));
+    if case.settings.adaptive || case.vitals.mode == Mode::Pull {
+        return Remedy::new(why, "Mend the consumer before tuning anything: retries use up its time.");
+    }
+    let fix = format!(
+        "Mend the consumer; if {} requests at once overload it, set adaptive = true.",
+        count(case.vitals.concurrency.into())
+    );
+    Remedy::new(why, fix).advising(Advice::subscription("adaptive", true))
+}
+
+fn too_few_partitions(load: &Load) -> Option<Remedy> {
+    let (case, busy) = (load.case, load.effort.busy_slots);
+    let (partitions, concurrency) = (case.partitions(), case.vitals.concurrency);
+    let needed = load.scaled(busy.max(f64::from(partitions.min(concurrency))));
+    if case.settings.order_by != OrderBy::Partition || needed <= partitions {
+        return None;
+    }
+    let why = format!(
+        "It is ordered by partition, so at most {} go at once; at {} each, it takes {needed}.",
+        counted(partitions.into(), "event"),
+        load.delivery_time()
+    );
+    let topics = u32::try_from(case.vitals.feeds.len()).unwrap_or(u32::MAX).max(1);
+    let (from, to) = (partitions / topics, needed.div_ceil(topics));
+    let also = if concurrency < needed {
+        format!(", and raise concurrency from {concurrency} to {needed}")
+    } else {
+        String::new()
+    };
+    let fix = format!("Raise partitions from {from} to {to}, or set order_by = \"key\"{also}.");
+    let remedy = Remedy::new(why, fix).advising(Advice::topic("partitions", to));
+    Some(if concurrency < needed { remedy.advising(Advice::subscription("concurrency", needed)) } else { remedy })
+}
+
+fn too_few_keys(load: &Load) -> Option<Remedy> {
+    let (case, order_by) = (load.case, &load.case.settings.order_by);
+    let lanes: u64 = case.vitals.feeds.iter().map(|feed| feed.lanes).sum();
+    let room = match case.vitals.mode {
+        Mode::Pull => load.effort.events_per_delivery.max(load.effort.busy_slots),
+        _ => load.effort.busy_slots * load.effort.events_per_delivery,
+    };
+    let all_going = lanes > 0 && lanes as f64 * SATURATED <= room.max(1.0) && case.due() > lanes * 2;
+    let free_slots = !load.slots_are_full() || *order_by == OrderBy::Topic;
+    (all_going && free_slots && !matches!(order_by, OrderBy::None | OrderBy::Partition)).then(|| {
+        let why = format!(
+            "With order_by = \"{order_by}\" the backlog has only {}, each going one event at a time.",
+            counted(lanes, "value")
+        );
+        Remedy::new(why, "Set order_by to a finer value, or to \"none\" if order does not matter.")
+            .advising(Advice::subscription("order_by", "none"))
+    })
+}
+
+fn batch_too_small(load: &Load) -> Option<Remedy> {
+    let (case, effort) = (load.case, load.effort);
+    let (batch, concurrency) = (case.settings.push_batch, case.vitals.concurrency);
+    if case.vitals.mode == Mode::Pull {
+        let (max, needed) = (figure(effort.events_per_delivery), load.scaled(effort.events_per_delivery));
+        return (effort.full_share >= SATURATED && !load.slots_are_full()).then(|| {
+            let why = format!("Its pulls come back full, at {max} events each.");
+            let fix =
+                format!("Raise the pull's max (by default batch_size) from {max} to {needed}, or run more consumers.");
+            Remedy::new(why, fix).advising(Advice::subscription("batch_size", needed))
+        });
+    }
+    let quick = effort.delivery_seconds.is_some_and(|time| time < SLOW_HANDLER_SECONDS);
+    let too_small = match batch {
+        1 => load.scaled(concurrency.into()) > REQUESTS_REASONABLE,
+        _ => effort.full_share >= SATURATED,
+    };
+    (case.vitals.mode == Mode::Push && quick && too_small && load.slots_are_full()).then(|| {
+        let (needed, slots) = (load.scaled(batch.into()), load.scaled(concurrency.into()));
+        let why = format!(
+            "All {concurrency} slots are busy, and each request is full at {}.",
+            counted(batch.into(), "event")
+        );
+        let fix = format!("Raise push_batch from {batch} to {needed}; without that it takes a concurrency of {slots}.");
+        Remedy::new(why, fix).advising(Advice::subscription("push_batch", needed))
+    })
+}
+
+fn handler_too_slow(load: &Load) -> Option<Remedy> {
+    let (case, time) = (load.case, load.effort.delivery_seconds?);
+    let usual = case.history.usual_delivery_seconds.filter(|usual| time > usual * 2.0);
+    (load.slots_are_full() && (usual.is_some() || time >= SLOW_HANDLER_SECONDS)).then(|| {
+        let before = usual.map(|usual| format!(", up from {}", seconds(usual))).unwrap_or_default();
+        let (concurrency, goal) = (case.vitals.concurrency, time / load.shortfall);
+        let fix = format!(
+            "Bring the handler down to {}; failing that, raise concurrency from {concurrency} to {}.",
+            seconds(goal),
+            load.scaled(concurrency.into())
+        );
+        let why = format!("The handler is slow: a delivery takes {}{before}.", seconds(time));
+        Remedy::new(why, fix).advising(Advice::FasterHandler(Duration::try_from_secs_f64(goal).unwrap_or_default()))
+    })
+}
+
+fn too_little_concurrency(load: &Load) -> Option<Remedy> {
+    let concurrency = load.case.vitals.concurrency;
+    let needed = load.scaled(concurrency.into()).max(concurrency.saturating_add(1));
+    load.slots_are_full().then(|| {
+        let why = format!("Every slot is busy: concurrency is {concurrency}, at {} a delivery.", load.delivery_time());
+        Remedy::new(why, format!("Raise concurrency from {concurrency} to {needed}."))
+            .advising(Advice::subscription("concurrency", needed))
+    })
+}
+
+fn slots_unused(load: &Load) -> Remedy {
+    const BATCH_SIZE_AMPLE: u32 = 100;
+    let (case, batch_size) = (load.case, load.case.settings.batch_size);
+    let busy =
+        format!("Only {} of {} slots are busy", figure(load.effort.busy_slots), count(case.vitals.concurrency.into()));
+    if case.vitals.mode == Mode::Pull {
+        let fix = format!("Run {} times as many consumers, or pull more often.", figure(load.shortfall));
+        Remedy::new(format!("{busy}: the consumers do not ask for enough."), fix)
+    } else if batch_size < BATCH_SIZE_AMPLE {
+        let why = format!("{busy}, and events are read {batch_size} at a time.");
+        Remedy::new(why, format!("Raise batch_size from {batch_size} to {BATCH_SIZE_AMPLE}."))
+            .advising(Advice::subscription("batch_size", BATCH_SIZE_AMPLE))
+    } else {
+        Remedy::new(
+            format!(
+                "{busy}, so more concurrency would not help: events wait for retries, for their keys or for the store."
+            ),
+            "Check the server's processor and disk, then retry_delay and order_by.",
+        )
+    }
+}

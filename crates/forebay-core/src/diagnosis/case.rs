@@ -1,0 +1,103 @@
+//! One subscription at one instant, with its past: what forecasts and rules are made from.
+
+use std::time::Duration;
+
+use super::Clock;
+use super::history::{History, age, due};
+use super::survey::SubscriptionView;
+use crate::ledger::Loss;
+use crate::order::OrderBy;
+use crate::settings::SubscriptionSettings;
+use crate::vitals::{Blocker, CircuitState, FeedVitals, KeyDepth, State, Vitals};
+
+/// A backlog smaller than this has no shape worth a word.
+const HOT_KEY_EVENTS_MIN: u64 = 10;
+/// A failure or two is an ordinary retry, unless the waits between them are this long.
+const POISON_ATTEMPTS_MIN: u32 = 3;
+const POISON_WAIT_MIN: Duration = Duration::from_secs(10);
+
+pub(super) struct Case<'a> {
+    pub clock: Clock,
+    pub name: &'a str,
+    pub settings: &'a SubscriptionSettings,
+    pub vitals: &'a Vitals,
+    pub stuck_for: Option<Duration>,
+    pub history: &'a History,
+}
+
+impl<'a> Case<'a> {
+    pub fn new(clock: Clock, view: &'a SubscriptionView, history: &'a History) -> Self {
+        let SubscriptionView { name, resolved, vitals, stuck_for, .. } = view;
+        Self { clock, name, settings: &resolved.settings, vitals, stuck_for: *stuck_for, history }
+    }
+
+    pub fn due(&self) -> u64 {
+        due(&self.vitals.ledger)
+    }
+
+    /// How long the oldest unfinished event has been due.
+    pub fn lag(&self) -> Duration {
+        self.vitals.feeds.iter().map(|feed| age(self.clock.now, feed)).max().unwrap_or_default()
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.vitals.away >= self.settings.absent_after
+    }
+
+    /// Known not to be consuming, whatever its rates were.
+    pub fn is_stopped(&self) -> bool {
+        self.vitals.state != State::Active || self.vitals.circuit_state != CircuitState::Closed || self.is_absent()
+    }
+
+    pub fn concurrency_setting(&self) -> u32 {
+        self.settings.concurrency_for(self.vitals.mode)
+    }
+
+    pub fn partitions(&self) -> u32 {
+        self.vitals.feeds.iter().fold(0, |sum, feed| sum.saturating_add(feed.partitions))
+    }
+
+    /// The age at which one of this feed's events is lost.
+    pub fn age_limit(&self, feed: &FeedVitals) -> Option<Duration> {
+        feed.retention.into_iter().chain(self.settings.max_backlog_age).min()
+    }
+
+    pub fn losses(&self) -> impl Iterator<Item = &'a Loss> + use<'a> {
+        self.vitals.feeds.iter().flat_map(|feed| &feed.losses)
+    }
+
+    /// An event that keeps failing while others wait for it.
+    pub fn poison(&self) -> Option<&'a Blocker> {
+        let persists = |blocker: &&Blocker| match self.clock.now.since(blocker.since) {
+            held if held >= POISON_WAIT_MIN => blocker.attempts > 0 && self.history.behind() >= POISON_WAIT_MIN,
+            held => blocker.attempts >= POISON_ATTEMPTS_MIN && held >= self.clock.interval,
+        };
+        let blockers = self.vitals.feeds.iter().filter_map(|feed| feed.blocker.as_ref());
+        blockers.filter(|blocker| blocker.waiting > 0).filter(persists).max_by_key(|blocker| blocker.waiting)
+    }
+
+    /// A key that holds more than `share` of the backlog through its traffic, not through a failing event.
+    pub fn hot_key(&self, share: f64) -> Option<&'a KeyDepth> {
+        let hot = |feed: &'a FeedVitals| {
+            let key = feed.deepest_key.as_ref()?;
+            let has_rivals = match self.settings.order_by {
+                OrderBy::Partition => feed.partitions > 2,
+                OrderBy::Topic | OrderBy::None => false,
+                _ => true,
+            };
+            let blocked = feed.blocker.as_ref().is_some_and(|blocker| blocker.value == key.value);
+            let deep = key.events >= HOT_KEY_EVENTS_MIN && key.events as f64 > self.due() as f64 * share;
+            (has_rivals && deep && !blocked).then_some(key)
+        };
+        self.vitals.feeds.iter().find_map(hot)
+    }
+
+    /// `key "a"` or `partition 3`.
+    pub fn lane_name(&self, value: &str) -> String {
+        match &self.settings.order_by {
+            OrderBy::Partition => format!("partition {value}"),
+            OrderBy::Topic => "the topic".into(),
+            order_by => format!("{order_by} {}", super::words::quoted(value)),
+        }
+    }
+}

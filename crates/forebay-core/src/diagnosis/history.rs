@@ -1,0 +1,314 @@
+//! What is remembered of a subscription between surveys, and the rates and trends that follow from it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Clock;
+use super::series::Series;
+use super::survey::SubscriptionView;
+use crate::ledger::Ledger;
+use crate::settings::{Resolved, SubscriptionSettings};
+use crate::time::Timestamp;
+use crate::vitals::{Counters, FeedVitals, State, Vitals};
+
+/// What a topic took in between the last two surveys.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Intake {
+    pub published: u64,
+    /// No event reaches the topic uncounted, as one may on a broker.
+    pub complete: bool,
+}
+
+/// Events that are due and unfinished.
+pub(super) fn due(ledger: &Ledger) -> u64 {
+    ledger.lag + ledger.pending
+}
+
+const ARRIVED: usize = 0;
+const FILTERED: usize = 1;
+/// Finished by the consumer: acknowledged, or failed for the last time.
+const HANDLED: usize = 2;
+/// The due backlog with what it has lost, so that loss does not pass for catching up.
+const SHORTFALL: usize = 3;
+const LOST: usize = 4;
+const AGE: usize = 5;
+
+/// How a feed has fared since it fell behind, over at most one window. Rates are events a second.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Pace {
+    /// Events for the consumer. A burst that has passed is not part of it.
+    pub inflow: f64,
+    pub outflow: f64,
+    /// Seconds that the oldest unfinished event's age gains each second.
+    pub ageing: f64,
+    /// The inflow exceeds the outflow by more than chance would give.
+    pub growing: bool,
+    pub losing: bool,
+}
+
+/// The oldest unfinished event, from when it was first seen to be the oldest.
+#[derive(Clone, Copy, Debug, Default)]
+struct Head {
+    due: Option<Timestamp>,
+    /// The `HANDLED` total by which everything that waited with it would be finished.
+    cleared_at: f64,
+}
+
+#[derive(Debug)]
+pub(super) struct FeedHistory {
+    pub topic: String,
+    attached: bool,
+    ledger: Ledger,
+    series: Series<6>,
+    head: Head,
+    /// The last survey in which nothing had waited for long, or else the first survey.
+    caught_up_at: Timestamp,
+    handled_at: Timestamp,
+}
+
+impl FeedHistory {
+    fn new(now: Timestamp, feed: &FeedVitals) -> Self {
+        let waiting = due(&feed.ledger) as f64;
+        Self {
+            topic: feed.topic.clone(),
+            attached: feed.attached,
+            ledger: feed.ledger,
+            series: Series::new(now, [0.0, 0.0, 0.0, waiting, 0.0, age(now, feed).as_secs_f64()]),
+            head: Head { due: feed.oldest_due, cleared_at: waiting },
+            caught_up_at: now,
+            handled_at: Timestamp::MIN,
+        }
+    }
+
+    fn record(&mut self, clock: Clock, feed: &FeedVitals, intake: Intake, all_in_flight: bool) {
+        let (now, was, is) = (clock.now, self.ledger, feed.ledger);
+        // What is found on attaching was there before; it did not happen since the last survey.
+        if feed.topic != self.topic || feed.attached != self.attached || is.acked < was.acked {
+            *self = Self::new(now, feed);
+            return;
+        }
+        let given_up = (is.dead + is.discarded).saturating_sub(was.dead + was.discarded);
+        let handled = is.acked - was.acked + given_up;
+        let mut totals = self.series.latest();
+        totals[ARRIVED] += self.arrivals(clock, feed, intake) as f64;
+        totals[FILTERED] += is.filtered.saturating_sub(was.filtered) as f64;
+        totals[HANDLED] += handled as f64;
+        totals[LOST] += is.lost.saturating_sub(was.lost) as f64;
+        totals[SHORTFALL] = due(&is) as f64 + totals[LOST];
+        totals[AGE] = age(now, feed).as_secs_f64();
+        self.series.record(now, totals, clock.window);
+        self.ledger = is;
+        if handled > 0 {
+            self.handled_at = now;
+        }
+        if feed.oldest_due != self.head.due {
+            self.head = Head { due: feed.oldest_due, cleared_at: totals[HANDLED] + due(&is) as f64 };
+        }
+        if all_in_flight || age(now, feed) < clock.interval {
+            self.caught_up_at = now;
+            self.series.pin_latest();
+        }
+    }
+
+    /// A seek back also raises `received`, so the topic's own count decides wherever it can.
+    fn arrivals(&self, clock: Clock, feed: &FeedVitals, intake: Intake) -> u64 {
+        let received = feed.ledger.received.saturating_sub(self.ledger.received);
+        let frontier = self.head.due.unwrap_or(self.series.end()) - clock.grace();
+        match intake.complete {
+            true => intake.published,
+            false if feed.oldest_due.is_some_and(|oldest| oldest < frontier) => received.min(intake.published),
+            false => received,
+        }
+    }
+
+    /// How long it has been seen to be behind.
+    pub fn behind(&self) -> Duration {
+        self.series.end().since(self.caught_up_at)
+    }
+
+    /// How long it has been behind with nothing finished.
+    pub fn silent(&self) -> Duration {
+        self.series.end().since(self.caught_up_at.max(self.handled_at))
+    }
+
+    pub fn handled_within(&self, span: Duration) -> bool {
+        self.handled_at > self.series.end() - span
+    }
+
+    /// Younger events are being finished while the oldest stays where it is.
+    pub fn overtaken(&self) -> bool {
+        self.series.latest()[HANDLED] > self.head.cleared_at
+    }
+
+    pub fn pace(&self, window: Duration) -> Pace {
+        self.pace_over(self.behind().min(window))
+    }
+
+    pub fn pace_over(&self, span: Duration) -> Pace {
+        let whole = self.series.last(span);
+        let middle = self.series.end() - Duration::from_secs_f64(whole.seconds / 2.0);
+        let (early, late) =
+            (self.series.between(self.series.end() - span, middle), self.series.between(middle, self.series.end()));
+        let [all, first, second] = [whole, early, late].map(|part| (part.rate(ARRIVED) - part.rate(FILTERED)).max(0.0));
+        let inflow = if first.max(second) > 2.0 * first.min(second) { first.min(second) } else { all };
+        let outflow = whole.rate(HANDLED);
+        let growing = beyond_chance((inflow - outflow) * whole.seconds, inflow * whole.seconds);
+        Pace { inflow, outflow, ageing: whole.rate(AGE), growing, losing: late.by[LOST] > 0.0 }
+    }
+
+    /// By how many events it fell further behind over the last `span`.
+    pub fn growth(&self, span: Duration) -> f64 {
+        self.series.last(span).by[SHORTFALL]
+    }
+
+    /// It was behind for the whole window, and fell further behind in each third of it.
+    pub fn rose_through(&self, window: Duration) -> bool {
+        let (end, third) = (self.series.end(), window / 3);
+        let rose = |back: u32| self.series.between(end - third * (back + 1), end - third * back).by[SHORTFALL] > 0.0;
+        self.behind() >= window
+            && (0..3).all(rose)
+            && beyond_chance(self.growth(window), self.series.last(window).by[ARRIVED])
+    }
+}
+
+/// Random arrivals vary by about their square root.
+fn beyond_chance(excess: f64, arrivals: f64) -> bool {
+    excess > arrivals.max(1.0).sqrt()
+}
+
+pub(super) fn age(now: Timestamp, feed: &FeedVitals) -> Duration {
+    feed.oldest_due.map_or(Duration::ZERO, |oldest| now.since(oldest))
+}
+
+/// What the consumer has been doing lately.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Effort {
+    /// Events tried a second.
+    pub try_rate: f64,
+    pub failed_share: f64,
+    /// The share of deliveries that carried all they were allowed to.
+    pub full_share: f64,
+    pub events_per_delivery: f64,
+    /// The mean number of `concurrency`'s slots in use.
+    pub busy_slots: f64,
+    pub delivery_seconds: Option<f64>,
+}
+
+fn effort_totals(counters: &Counters) -> [f64; 7] {
+    let Counters { deliveries, full_deliveries, tries, failed_tries, busy, ref delivery_time, .. } = *counters;
+    let [deliveries, full, tries, failed, timed] =
+        [deliveries, full_deliveries, tries, failed_tries, delivery_time.count()].map(|total| total as f64);
+    [deliveries, full, tries, failed, timed, delivery_time.sum.as_secs_f64(), busy.as_secs_f64()]
+}
+
+#[derive(Debug)]
+pub(super) struct History {
+    pub resolved: Arc<Resolved<SubscriptionSettings>>,
+    vitals: Arc<Vitals>,
+    feeds: Vec<FeedHistory>,
+    effort: Series<7>,
+    /// The last survey differed from the one before.
+    pub changed: bool,
+    /// Some survey has shown it with nothing due.
+    emptied: bool,
+    /// Since when it has been neither paused, absent nor cut off from its topics.
+    pub active_since: Timestamp,
+    /// When the present filter last failed on an event.
+    pub filter_failed_at: Option<Timestamp>,
+    /// How long a delivery took when it last kept up for a while.
+    pub usual_delivery_seconds: Option<f64>,
+}
+
+impl History {
+    pub fn new(now: Timestamp, view: &SubscriptionView) -> Self {
+        Self {
+            resolved: view.resolved.clone(),
+            vitals: view.vitals.clone(),
+            feeds: view.vitals.feeds.iter().map(|feed| FeedHistory::new(now, feed)).collect(),
+            effort: Series::new(now, effort_totals(&view.vitals.counters)),
+            changed: true,
+            emptied: false,
+            active_since: now,
+            filter_failed_at: (view.vitals.counters.filter_errors > 0).then_some(now),
+            usual_delivery_seconds: None,
+        }
+    }
+
+    pub fn record(&mut self, clock: Clock, view: &SubscriptionView, intake: impl Fn(&str) -> Intake) {
+        let vitals = &view.vitals;
+        if vitals.feeds.len() != self.feeds.len() || vitals.counters.tries < self.vitals.counters.tries {
+            *self = Self::new(clock.now, view);
+            return;
+        }
+        let all_in_flight = vitals.ledger.lag == 0 && vitals.ledger.pending <= u64::from(vitals.in_flight);
+        for (history, feed) in self.feeds.iter_mut().zip(&vitals.feeds) {
+            history.record(clock, feed, intake(&feed.topic), all_in_flight);
+        }
+        self.effort.record(clock.now, effort_totals(&vitals.counters), clock.window);
+        if vitals.state != State::Active || vitals.away >= view.resolved.settings.absent_after {
+            self.active_since = clock.now;
+        }
+        self.emptied |= vitals.state != State::Waiting && due(&vitals.ledger) == 0;
+        self.changed = !Arc::ptr_eq(&self.vitals, vitals) || !Arc::ptr_eq(&self.resolved, &view.resolved);
+        if self.changed {
+            self.note_change(clock, view);
+        }
+    }
+
+    fn note_change(&mut self, clock: Clock, view: &SubscriptionView) {
+        if view.resolved.shown.get("filter") != self.resolved.shown.get("filter") {
+            self.filter_failed_at = None;
+        } else if view.vitals.counters.filter_errors > self.vitals.counters.filter_errors {
+            self.filter_failed_at = Some(clock.now);
+        }
+        if self.behind().is_zero() && clock.now.since(self.active_since) >= clock.window {
+            self.usual_delivery_seconds = self.effort(clock.window).delivery_seconds.or(self.usual_delivery_seconds);
+        }
+        self.vitals = view.vitals.clone();
+        self.resolved = view.resolved.clone();
+    }
+
+    pub fn feeds(&self) -> &[FeedHistory] {
+        &self.feeds
+    }
+
+    pub fn has_caught_up(&self) -> bool {
+        self.emptied
+    }
+
+    pub fn behind(&self) -> Duration {
+        self.feeds.iter().map(FeedHistory::behind).max().unwrap_or_default()
+    }
+
+    /// Events published, and events finished, a second.
+    pub fn rates(&self, window: Duration) -> (f64, f64) {
+        self.feeds.iter().map(|feed| feed.series.last(window)).fold((0.0, 0.0), |(published, finished), change| {
+            (published + change.rate(ARRIVED), finished + change.rate(HANDLED) + change.rate(FILTERED))
+        })
+    }
+
+    /// The span that speaks for the present: since it fell behind, or a window if it has not or did long ago.
+    pub fn present(&self, window: Duration) -> Duration {
+        Some(self.behind()).filter(|behind| !behind.is_zero()).map_or(window, |behind| behind.min(window))
+    }
+
+    /// The inflow and outflow of all its feeds together, at present.
+    pub fn flows(&self, window: Duration) -> (f64, f64) {
+        let paces = self.feeds.iter().map(|feed| feed.pace_over(self.present(window)));
+        paces.fold((0.0, 0.0), |(inflow, outflow), pace| (inflow + pace.inflow, outflow + pace.outflow))
+    }
+
+    pub fn effort(&self, span: Duration) -> Effort {
+        let change = self.effort.last(span);
+        let [deliveries, full, tries, failed, timed, time, busy] = change.by;
+        let ratio = |part: f64, whole: f64| if whole > 0.0 { part / whole } else { 0.0 };
+        Effort {
+            try_rate: ratio(tries, change.seconds),
+            failed_share: ratio(failed, tries),
+            full_share: ratio(full, deliveries),
+            events_per_delivery: ratio(tries, deliveries),
+            busy_slots: ratio(busy, change.seconds),
+            delivery_seconds: (timed > 0.0).then(|| time / timed),
+        }
+    }
+}
