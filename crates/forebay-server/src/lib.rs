@@ -2,3 +2,4 @@
 //! decides. Nothing here is a stable Rust API.
 
 pub mod cli;
+pub mod client;

@@ -1,8 +1,25 @@
 //! The command line. Each command has a file with its `XArgs` and its `cmd_x`, and writes to standard output with
 //! `writeln!(..)?`, so that a closed pipe ends it quietly.
 
+mod backup;
+mod completions;
+mod connection;
+mod dlq;
+mod doctor;
 mod error;
+mod interrupt;
+mod output;
+mod publish;
 mod serve;
+mod setting_args;
+mod shown_event;
+mod status;
+mod subscriptions;
+mod tail;
+mod text;
+mod topics;
+mod trace;
+mod wait;
 
 use std::process::ExitCode;
 
@@ -22,11 +39,41 @@ pub struct Cli {
 enum Command {
     /// Run the server
     Serve(serve::ServeArgs),
+    /// Publish an event, a file, or an event for each line
+    Publish(publish::PublishArgs),
+    /// Show a topic's newest events, without consuming them
+    Tail(tail::TailArgs),
+    /// Show where one event stands with each subscription
+    Trace(trace::TraceArgs),
+    /// List, show, set and delete topics
+    Topics(topics::TopicsArgs),
+    /// Watch and steer subscriptions
+    Subscriptions(subscriptions::SubscriptionsArgs),
+    /// List, show, redrive and purge dead letters
+    Dlq(dlq::DlqArgs),
+    /// Say what broke, why, and how to fix it; exit 1 on a warning or worse
+    Doctor(doctor::DoctorArgs),
+    /// Wait until a topic has had an event; exit 1 at the time-out
+    Wait(wait::WaitArgs),
+    /// Copy a running server's embedded store to a file
+    Backup(backup::BackupArgs),
+    /// Print a shell's completion script
+    Completions(completions::CompletionsArgs),
 }
 
 async fn run(command: Command) -> CommandResult {
     match command {
         Command::Serve(args) => serve::cmd_serve(args).await,
+        Command::Publish(args) => publish::cmd_publish(args).await,
+        Command::Tail(args) => tail::cmd_tail(args).await,
+        Command::Trace(args) => trace::cmd_trace(args).await,
+        Command::Topics(args) => topics::cmd_topics(args).await,
+        Command::Subscriptions(args) => subscriptions::cmd_subscriptions(args).await,
+        Command::Dlq(args) => dlq::cmd_dlq(args).await,
+        Command::Doctor(args) => doctor::cmd_doctor(args).await,
+        Command::Wait(args) => wait::cmd_wait(args).await,
+        Command::Backup(args) => backup::cmd_backup(args).await,
+        Command::Completions(args) => completions::cmd_completions(args),
     }
 }
 

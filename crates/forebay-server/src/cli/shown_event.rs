@@ -1,0 +1,85 @@
+//! Events as the API lists them, and as `tail`, `trace` and `dlq` show them.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use forebay::{Attributes, Timestamp};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+use super::output::{fields, paragraphs};
+use super::text::{counted, harmless, or_dash};
+
+#[derive(Deserialize)]
+pub struct Page {
+    pub events: Vec<ShownEvent>,
+    pub next: Option<String>,
+}
+
+/// One type for every route, since serde cannot flatten a raw body into another.
+#[derive(Deserialize)]
+pub struct ShownEvent {
+    pub id: String,
+    pub topic: String,
+    pub key: Option<String>,
+    pub published_at: Timestamp,
+    partition: u32,
+    content_type: Option<String>,
+    #[serde(default)]
+    attributes: Attributes,
+    #[serde(default, deserialize_with = "even_if_null")]
+    data: Option<Box<RawValue>>,
+    text: Option<String>,
+    base64: Option<String>,
+    /// Of a dead letter.
+    pub attempts: Option<u32>,
+    pub error: Option<String>,
+    pub failed_at: Option<Timestamp>,
+    /// Of a trace.
+    #[serde(default)]
+    pub subscriptions: Vec<Standing>,
+}
+
+/// Where an event stands with one subscription.
+#[derive(Deserialize)]
+pub struct Standing {
+    pub name: String,
+    pub state: String,
+    pub in_flight: bool,
+    pub attempts: u32,
+    pub error: Option<String>,
+    pub due_at: Option<Timestamp>,
+}
+
+fn even_if_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Box<RawValue>>, D::Error> {
+    Deserialize::deserialize(deserializer).map(Some)
+}
+
+impl ShownEvent {
+    /// Not yet harmless.
+    pub fn body(&self) -> String {
+        match (&self.data, &self.text, &self.base64) {
+            (Some(data), ..) => data.get().to_owned(),
+            (_, Some(text), _) if !text.is_empty() => text.clone(),
+            (_, _, Some(base64)) => {
+                let bytes = BASE64_STANDARD.decode(base64).unwrap_or_default().len();
+                format!("({}, in base64) {base64}", counted(bytes as u64, "byte"))
+            }
+            _ => "(empty)".into(),
+        }
+    }
+
+    /// Every field, then the whole body.
+    pub fn in_full(&self) -> String {
+        let mut lines = vec![
+            ("Id", self.id.clone()),
+            ("Topic", format!("{}, partition {}", self.topic, self.partition)),
+            ("Key", or_dash(self.key.clone())),
+            ("Published", self.published_at.to_string()),
+            ("Content type", or_dash(self.content_type.clone())),
+        ];
+        lines.extend(self.attributes.iter().map(|(name, value)| ("Attribute", format!("{name}={value}"))));
+        lines.extend(self.failed_at.map(|time| ("Failed", time.to_string())));
+        lines.extend(self.attempts.map(|attempts| ("Attempts", attempts.to_string())));
+        lines.extend(self.error.clone().map(|error| ("Error", error)));
+        paragraphs([fields(lines), self.body().lines().map(harmless).collect::<Vec<_>>().join("\n")])
+    }
+}

@@ -1,0 +1,106 @@
+//! `forebay subscriptions`.
+
+use forebay::{SubscriptionStatus, Timestamp};
+use http::Method;
+use serde_json::json;
+
+use super::CommandResult;
+use super::connection::{ConnectionArgs, name};
+use super::output::print;
+use super::setting_args::set;
+use super::status::{StatusArgs, cmd_status};
+use super::text::{counted, harmless, word};
+use crate::client::{Client, subscription_path};
+
+#[derive(Debug, clap::Args)]
+pub struct SubscriptionsArgs {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    connection: ConnectionArgs,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Show lag, pending events, dead letters and the time until loss
+    #[command(visible_alias = "list")]
+    Status(StatusArgs),
+    /// Create a subscription, or change just these settings
+    Set {
+        #[command(flatten)]
+        subscription: Named,
+        /// Such as topics=a,b or target=URL. A value is JSON, TOML or else text; KEY= restores the default
+        #[arg(value_name = "KEY=VALUE")]
+        settings: Vec<String>,
+    },
+    /// Delete a subscription, with its backlog and dead letters
+    Delete(Named),
+    /// Stop deliveries; the backlog is kept
+    Pause(Named),
+    /// Start deliveries again, after a pause or an expiry
+    Resume(Named),
+    /// Move a subscription back to replay events, or forward to skip them
+    Seek {
+        #[command(flatten)]
+        subscription: Named,
+        /// `earliest`, `latest`, or a time such as 2026-01-31T09:00:00Z
+        #[arg(value_parser = place, required_unless_present = "id", conflicts_with = "id")]
+        to: Option<String>,
+        /// Go to this event, which is the next one delivered
+        #[arg(long)]
+        id: Option<String>,
+    },
+    /// Make a stuck event a dead letter, so that those behind it go on
+    Park {
+        #[command(flatten)]
+        subscription: Named,
+        /// The event's id
+        id: String,
+    },
+}
+
+#[derive(Debug, clap::Args)]
+struct Named {
+    /// The subscription
+    #[arg(value_parser = name)]
+    name: String,
+}
+
+fn place(text: &str) -> Result<String, String> {
+    match (text.to_ascii_lowercase(), text.parse::<Timestamp>()) {
+        (end, _) if end == "earliest" || end == "latest" => Ok(end),
+        (_, Ok(time)) => Ok(time.to_string()),
+        (_, Err(error)) => Err(format!("{error}, `earliest` or `latest`; give an event's id with --id")),
+    }
+}
+
+pub async fn cmd_subscriptions(args: SubscriptionsArgs) -> CommandResult {
+    let client = args.connection.client()?;
+    match args.action {
+        Action::Status(args) => cmd_status(client, args).await,
+        Action::Set { subscription: Named { name }, settings } => {
+            set(&client, &subscription_path(&name), &format!("the subscription {name}"), &settings).await
+        }
+        Action::Delete(Named { name }) => {
+            client.delete(&subscription_path(&name)).await?;
+            print(&format!("Deleted the subscription {name}."))
+        }
+        Action::Pause(Named { name }) => act(&client, &name, "pause", json!({}), "").await,
+        Action::Resume(Named { name }) => act(&client, &name, "resume", json!({}), "").await,
+        Action::Seek { subscription: Named { name }, to, id } => {
+            let done = format!("Moved to {}. ", to.as_deref().or(id.as_deref()).unwrap_or_default());
+            let body = to.map_or_else(|| json!({"id": id}), |to| json!({"to": to}));
+            act(&client, &name, "seek", body, &done).await
+        }
+        Action::Park { subscription: Named { name }, id } => {
+            act(&client, &name, "park", json!({"id": id}), &format!("{id} is now a dead letter. ")).await
+        }
+    }
+}
+
+async fn act(client: &Client, name: &str, action: &str, body: serde_json::Value, done: &str) -> CommandResult {
+    let path = format!("{}/{action}", subscription_path(name));
+    let status: SubscriptionStatus = client.call(Method::POST, &path, &body).await?.json()?;
+    let backlog = counted(status.ledger.backlog(), "event");
+    print(&harmless(&format!("{done}{name} is {}, with {backlog} in its backlog.", word(status.state))))
+}
