@@ -74,8 +74,11 @@ fn until_deadline(case: &Case, feed: &FeedVitals, past: &FeedHistory) -> Option<
     }
     let seconds = (pace.ageing > AGEING_MIN).then(|| headroom / pace.ageing.min(1.0))?;
     // The oldest events of a burst age like any others, but only until the consumer is through with them.
-    let draining = if past.overtaken() { pace.outflow - pace.inflow } else { pace.outflow };
-    (pace.growing || due(&feed.ledger) as f64 > draining * seconds).then_some(seconds)
+    let too_late = match past.left_with_oldest() {
+        Some(left) => left > pace.outflow * seconds,
+        None => due(&feed.ledger) as f64 > (pace.outflow - pace.inflow) * seconds,
+    };
+    (pace.growing || too_late).then_some(seconds)
 }
 
 /// If the oldest event is waiting for retries: for how many more seconds, should they all fail.

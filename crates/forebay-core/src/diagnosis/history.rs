@@ -135,9 +135,9 @@ impl FeedHistory {
         self.handled_at > self.series.end() - span
     }
 
-    /// Younger events are being finished while the oldest stays where it is.
-    pub fn overtaken(&self) -> bool {
-        self.series.latest()[HANDLED] > self.head.cleared_at
+    /// How many of the events that waited with the oldest are left; `None` once younger ones have overtaken it.
+    pub fn left_with_oldest(&self) -> Option<f64> {
+        Some(self.head.cleared_at - self.series.latest()[HANDLED]).filter(|left| *left >= 0.0)
     }
 
     pub fn pace(&self, window: Duration) -> Pace {
@@ -152,7 +152,8 @@ impl FeedHistory {
         let [all, first, second] = [whole, early, late].map(|part| (part.rate(ARRIVED) - part.rate(FILTERED)).max(0.0));
         let inflow = if first.max(second) > 2.0 * first.min(second) { first.min(second) } else { all };
         let outflow = whole.rate(HANDLED);
-        let growing = beyond_chance((inflow - outflow) * whole.seconds, inflow * whole.seconds);
+        let growing =
+            second > late.rate(HANDLED) && beyond_chance((inflow - outflow) * whole.seconds, inflow * whole.seconds);
         Pace { inflow, outflow, ageing: whole.rate(AGE), growing, losing: late.by[LOST] > 0.0 }
     }
 

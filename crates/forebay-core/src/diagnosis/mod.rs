@@ -12,6 +12,8 @@ mod rules;
 mod series;
 mod status;
 mod survey;
+#[cfg(test)]
+mod tests;
 pub mod words;
 
 use std::time::Duration;

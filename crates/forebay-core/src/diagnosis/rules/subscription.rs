@@ -20,7 +20,7 @@ type Rule = fn(&Case, Standing) -> Verdict;
 
 pub const RULES: [(Kind, Rule); 13] = [
     (kind("backlog-growing", Warning, 2), backlog_growing),
-    (kind("loss-imminent", Critical, 4), loss_imminent),
+    (kind("loss-imminent", Critical, 8), loss_imminent),
     (kind("events-lost", Critical, 0), events_lost),
     (kind("stalled", Warning, 0), stalled),
     (kind("consumer-absent", Warning, 0), consumer_absent),
@@ -46,7 +46,7 @@ fn waiting(case: &Case) -> String {
 fn backlog_growing(case: &Case, standing: Standing) -> Verdict {
     let window = case.clock.window;
     let growing = case.history.feeds().iter().any(|feed| match standing.is_raised() {
-        true => !feed.behind().is_zero() && feed.growth(window / 2) > 0.0,
+        true => !feed.behind().is_zero() && feed.growth(window / 2).max(feed.growth(window)) > 0.0,
         false => feed.rose_through(window),
     });
     if !growing {
