@@ -4,6 +4,8 @@ mod api;
 mod error;
 mod handler;
 #[doc(hidden)]
+pub mod schema;
+#[doc(hidden)]
 pub mod transport;
 mod types;
 #[doc(hidden)]

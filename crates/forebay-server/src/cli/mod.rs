@@ -2,6 +2,7 @@
 //! `writeln!(..)?`, so that a closed pipe ends it quietly.
 
 mod backup;
+mod check;
 mod completions;
 mod connection;
 mod dlq;
@@ -39,6 +40,8 @@ pub struct Cli {
 enum Command {
     /// Run the server
     Serve(serve::ServeArgs),
+    /// Validate the configuration without connecting, and show each setting with where it came from
+    Check(check::CheckArgs),
     /// Publish an event, a file, or an event for each line
     Publish(publish::PublishArgs),
     /// Show a topic's newest events, without consuming them
@@ -64,6 +67,7 @@ enum Command {
 async fn run(command: Command) -> CommandResult {
     match command {
         Command::Serve(args) => serve::cmd_serve(args).await,
+        Command::Check(args) => check::cmd_check(args).await,
         Command::Publish(args) => publish::cmd_publish(args).await,
         Command::Tail(args) => tail::cmd_tail(args).await,
         Command::Trace(args) => trace::cmd_trace(args).await,

@@ -1,0 +1,144 @@
+//! One walk over a parsed filter: it refuses what could never work, and puts the filter on a budget.
+
+use cel::common::ast::{CallExpr, ComprehensionExpr, EntryExpr, Expr, LiteralValue, operators};
+use cel::{Context, IdedExpr};
+
+use super::{ENV, NESTING_MAX, budget};
+use crate::settings::key::unknown;
+
+const VARIABLES: [&str; 4] = ["data", "key", "topic", "attributes"];
+const TYPES: [&str; 10] = ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
+/// Only to suggest from; the environment decides what exists.
+const USUAL_FUNCTIONS: [&str; 10] =
+    ["has", "size", "contains", "startsWith", "endsWith", "matches", "exists", "all", "timestamp", "duration"];
+/// A pattern is compiled on every call.
+const STEPS_PER_MATCH: i64 = 200;
+
+pub(super) struct Fault {
+    pub node: u64,
+    pub message: String,
+}
+
+/// Returns whether the filter reads `data`.
+pub(super) fn prepare(filter: &mut IdedExpr) -> Result<bool, Fault> {
+    let is_never_boolean = match &filter.expr {
+        Expr::Literal(literal) => !matches!(literal, LiteralValue::Boolean(_)),
+        Expr::Ident(name) => name != "data" && VARIABLES.contains(&name.as_str()),
+        other => matches!(other, Expr::List(_) | Expr::Map(_)),
+    };
+    if is_never_boolean {
+        return Err(Fault { node: filter.id, message: "a filter must give true or false".into() });
+    }
+    let mut walk = Walk::default();
+    walk.value(filter)?;
+    Ok(walk.reads_data)
+}
+
+pub(super) fn too_deep() -> String {
+    format!("the filter nests more than {NESTING_MAX} levels deep")
+}
+
+#[derive(Default)]
+struct Walk {
+    /// The variables of the loops around the present node.
+    bound: Vec<String>,
+    depth: u16,
+    /// What it costs to evaluate, once, every node seen so far.
+    steps: i64,
+    reads_data: bool,
+}
+
+impl Walk {
+    /// An expression whose whole value is used.
+    fn value(&mut self, expression: &mut IdedExpr) -> Result<(), Fault> {
+        if self.node(expression)? {
+            budget::charge(expression, 0);
+        }
+        Ok(())
+    }
+
+    /// Returns whether the node is a variable or a path into one, so that only the path's end is charged.
+    fn node(&mut self, expression: &mut IdedExpr) -> Result<bool, Fault> {
+        let node = expression.id;
+        let fault = |message| Fault { node, message };
+        // A macro expands to a few levels more than were written.
+        if self.depth > 2 * NESTING_MAX {
+            return Err(fault(too_deep()));
+        }
+        self.depth += 1;
+        self.steps += 1;
+        let mut is_path = false;
+        match &mut expression.expr {
+            Expr::Ident(name) => is_path = self.identifier(name).map_err(fault)?,
+            Expr::Select(select) => is_path = self.node(&mut select.operand)? && !select.test,
+            Expr::Call(call) => {
+                check_function(call).map_err(fault)?;
+                is_path = self.call(call)?;
+            }
+            Expr::Comprehension(comprehension) => self.comprehension(comprehension)?,
+            Expr::List(list) => list.elements.iter_mut().try_for_each(|item| self.value(item))?,
+            Expr::Map(map) => map.entries.iter_mut().try_for_each(|entry| match &mut entry.expr {
+                EntryExpr::MapEntry(entry) => self.value(&mut entry.key).and_then(|()| self.value(&mut entry.value)),
+                EntryExpr::StructField(_) => Ok(()),
+            })?,
+            Expr::Literal(LiteralValue::String(text)) => self.steps += (text.len() / budget::BYTES_PER_STEP) as i64,
+            Expr::Literal(LiteralValue::Bytes(bytes)) => self.steps += (bytes.len() / budget::BYTES_PER_STEP) as i64,
+            Expr::Literal(_) => {}
+            Expr::Struct(_) | Expr::Unspecified => return Err(fault("there are no message types here".into())),
+        }
+        self.depth -= 1;
+        Ok(is_path)
+    }
+
+    fn identifier(&mut self, name: &str) -> Result<bool, String> {
+        let is_accumulator = name.starts_with('@');
+        if self.bound.iter().any(|bound| bound == name) {
+            return Ok(true);
+        }
+        if is_accumulator || TYPES.contains(&name) {
+            return Ok(false);
+        }
+        self.reads_data |= name == "data";
+        if VARIABLES.contains(&name) { Ok(true) } else { Err(unknown("variable", name, VARIABLES)) }
+    }
+
+    fn call(&mut self, call: &mut CallExpr) -> Result<bool, Fault> {
+        if let (operators::INDEX, [container, index]) = (call.func_name.as_str(), call.args.as_mut_slice()) {
+            self.value(index)?;
+            return self.node(container);
+        }
+        if call.func_name == "matches" {
+            self.steps += STEPS_PER_MATCH;
+        }
+        call.target.as_deref_mut().into_iter().chain(&mut call.args).try_for_each(|operand| self.value(operand))?;
+        Ok(false)
+    }
+
+    fn comprehension(&mut self, comprehension: &mut ComprehensionExpr) -> Result<(), Fault> {
+        self.node(&mut comprehension.iter_range)?;
+        let (bound_before, steps_before) = (self.bound.len(), self.steps);
+        self.bound.extend([&comprehension.iter_var].into_iter().chain(&comprehension.iter_var2).cloned());
+        self.value(&mut comprehension.loop_step)?;
+        self.bound.truncate(bound_before);
+        budget::charge(&mut comprehension.iter_range, self.steps - steps_before);
+        Ok(())
+    }
+}
+
+fn check_function(call: &CallExpr) -> Result<(), String> {
+    let name = call.func_name.as_str();
+    let is_operator = name.contains(|letter: char| letter.is_ascii_punctuation() && letter != '_');
+    let mut context = Context::with_env(ENV.clone());
+    // The environment tells which functions it has only by refusing a second one of the same name.
+    if !is_operator && context.add_function(name, || true).is_ok() {
+        return Err(unknown("function", name, USUAL_FUNCTIONS));
+    }
+    if name == "matches"
+        && let Some(pattern @ IdedExpr { expr: Expr::Literal(_), .. }) = call.args.last()
+    {
+        let trial = CallExpr { func_name: name.into(), target: None, args: vec![pattern.clone(), pattern.clone()] };
+        let outcome = context.resolve(&IdedExpr { id: pattern.id, expr: Expr::Call(trial) });
+        outcome.map_err(|error| error.to_string().split_whitespace().collect::<Vec<_>>().join(" "))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! `forebay check`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
+
+use forebay::{Config, SettingError, Table};
+use forebay_core::settings::key::{Key, show};
+use forebay_core::settings::{Origin, Resolved, SubscriptionSettings, TopicSettings, keys};
+use serde_json::{Value, json};
+
+use super::{CommandError, CommandResult};
+use crate::config::{Loaded, SERVER_KEYS, Sources, TOKEN_KEYS};
+
+#[derive(Debug, clap::Args)]
+pub struct CheckArgs {
+    #[command(flatten)]
+    sources: Sources,
+    /// Print JSON, for programs
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn cmd_check(args: CheckArgs) -> CommandResult {
+    let loaded = args.sources.load()?;
+    loaded.check_exposure()?;
+    let resolution = Resolution::of(&loaded.engine).map_err(CommandError::usage)?;
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    if args.json {
+        writeln!(out, "{:#}", resolution.to_json(&loaded))?;
+    } else {
+        resolution.write(&loaded, &mut out)?;
+    }
+    out.flush()?;
+    loaded.warnings.iter().try_for_each(|warning| writeln!(io::stderr(), "warning: {warning}"))?;
+    Ok(())
+}
+
+/// Every subscription, and every topic that is declared or that a subscription names.
+struct Resolution {
+    topics: BTreeMap<String, Resolved<TopicSettings>>,
+    subscriptions: BTreeMap<String, Resolved<SubscriptionSettings>>,
+}
+
+impl Resolution {
+    fn of(config: &Config) -> Result<Self, SettingError> {
+        let mut names: BTreeSet<String> = config.topics.keys().cloned().collect();
+        let mut subscriptions = BTreeMap::new();
+        for (name, own) in &config.subscriptions {
+            let resolved = config.resolve_subscription(name, own)?;
+            names.extend(resolved.settings.topics.iter().chain(&resolved.settings.retry.dead_letter_topic).cloned());
+            subscriptions.insert(name.clone(), resolved);
+        }
+        let topics = names.into_iter().map(|name| config.resolve_declared_topic(&name).map(|topic| (name, topic)));
+        Ok(Self { topics: topics.collect::<Result<_, _>>()?, subscriptions })
+    }
+
+    fn to_json(&self, loaded: &Loaded) -> Value {
+        json!({
+            "server": loaded.server_shown,
+            "backends": each(&loaded.engine.backends, |backend| backend.shown()),
+            "tokens": each(&loaded.tokens, |token| show(TOKEN_KEYS, token, |_| None)),
+            "topics": each(&self.topics, |topic| topic.shown.clone()),
+            "subscriptions": each(&self.subscriptions, |subscription| subscription.shown.clone()),
+            "origins": {
+                "topics": each(&self.topics, |topic| each(&topic.origins, Origin::to_string)),
+                "subscriptions": each(&self.subscriptions, |resolved| each(&resolved.origins, Origin::to_string)),
+            },
+            "warnings": loaded.warnings,
+        })
+    }
+
+    fn write(&self, loaded: &Loaded, out: &mut impl Write) -> io::Result<()> {
+        let server_keys = names(SERVER_KEYS).chain(names(keys::ENGINE));
+        write_table(out, "server", plain_rows(loaded, &["server"], server_keys, &loaded.server_shown))?;
+        for (name, backend) in &loaded.engine.backends {
+            let shown = backend.shown();
+            let rows = plain_rows(loaded, &["backends", name], shown.keys().map(String::as_str), &shown);
+            write_table(out, &format!("back end {name}"), rows)?;
+        }
+        for (name, token) in &loaded.tokens {
+            let rows = plain_rows(loaded, &["tokens", name], names(TOKEN_KEYS), &show(TOKEN_KEYS, token, |_| None));
+            write_table(out, &format!("token {name}"), rows)?;
+        }
+        for (name, topic) in &self.topics {
+            write_table(out, &format!("topic {name}"), resolved_rows(loaded, "topic", name, keys::TOPIC, topic))?;
+        }
+        for (name, subscription) in &self.subscriptions {
+            let rows = resolved_rows(loaded, "subscription", name, keys::SUBSCRIPTION, subscription);
+            write_table(out, &format!("subscription {name}"), rows)?;
+        }
+        writeln!(out, "{}", self.verdict(loaded))
+    }
+
+    fn verdict(&self, loaded: &Loaded) -> String {
+        if loaded.files.is_empty() {
+            return "There is no forebay.toml here, so these are the defaults.".into();
+        }
+        let files: Vec<_> = loaded.files.iter().map(|file| file.display().to_string()).collect();
+        let count = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        let counts = [
+            count(self.topics.len(), "topic"),
+            count(self.subscriptions.len(), "subscription"),
+            count(loaded.warnings.len(), "warning"),
+        ];
+        format!("{}: valid, with {}.", files.join(" and "), counts.join(", "))
+    }
+}
+
+fn each<T, V: Into<Value>>(items: &BTreeMap<String, T>, show: impl Fn(&T) -> V) -> Table {
+    items.iter().map(|(name, item)| (name.clone(), show(item).into())).collect()
+}
+
+fn names<'a, S>(keys: &'a [Key<S>]) -> impl Iterator<Item = &'a str> {
+    keys.iter().map(|key| key.name)
+}
+
+/// A key, its value, and where the value came from.
+type Row = [String; 3];
+
+fn row(key: &str, shown: &Table, source: String) -> Row {
+    let value = match shown.get(key) {
+        None | Some(Value::Null) => "none".into(),
+        Some(Value::Object(_)) if key == "schema" => "a JSON Schema".into(),
+        Some(value) => value.to_string(),
+    };
+    [key.into(), value, source]
+}
+
+/// The rows of a table that has no profile and no shared defaults.
+fn plain_rows<'a>(loaded: &Loaded, path: &[&str], keys: impl Iterator<Item = &'a str>, shown: &Table) -> Vec<Row> {
+    let source = |key: &str| {
+        // A back end's dotted option may have been written as nested keys.
+        let nested = || loaded.places.get(&[path, &key.split('.').collect::<Vec<_>>()].concat());
+        let place = loaded.places.get(&[path, &[key]].concat()).or_else(nested);
+        place.and_then(|place| place.file_and_line()).map_or(Origin::BuiltIn.to_string(), |at| format!("own, {at}"))
+    };
+    keys.map(|key| row(key, shown, source(key))).collect()
+}
+
+fn resolved_rows<S>(loaded: &Loaded, noun: &str, name: &str, keys: &[Key<S>], resolved: &Resolved<S>) -> Vec<Row> {
+    let source = |key: &str| {
+        let origin = resolved.origins.get(key).unwrap_or(&Origin::BuiltIn);
+        let place = match origin {
+            Origin::Own => loaded.places.get(&[&format!("{noun}s"), name, key]),
+            Origin::Profile(profile) => loaded.places.get(&["profiles", profile, key]),
+            Origin::Defaults => loaded.places.get(&["defaults", noun, key]),
+            _ => None,
+        };
+        place.and_then(|place| place.file_and_line()).map_or(origin.to_string(), |at| format!("{origin}, {at}"))
+    };
+    names(keys).map(|key| row(key, &resolved.shown, source(key))).collect()
+}
+
+fn write_table(out: &mut impl Write, title: &str, rows: Vec<Row>) -> io::Result<()> {
+    writeln!(out, "{title}")?;
+    for [key, value, source] in rows {
+        writeln!(out, "  {key:<20} {value:<28} {source}")?;
+    }
+    writeln!(out)
+}

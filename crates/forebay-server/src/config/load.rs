@@ -1,0 +1,179 @@
+//! From a draft to checked settings, gathering every error on the way.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use forebay::schema::Schema;
+use forebay::{Config, SettingError, Table};
+use forebay_core::settings::BackendSettings;
+use forebay_core::settings::key::unknown;
+use serde_json::Value;
+
+use super::files::read_schema;
+use super::server::{access_warnings, read_server, read_tokens};
+use super::{ConfigError, Draft, Environment, Loaded, substitute};
+
+/// The top-level tables, in the order that they are printed in.
+pub const SECTIONS: [&str; 7] = ["server", "backends", "tokens", "defaults", "profiles", "topics", "subscriptions"];
+
+impl Draft {
+    pub fn load(mut self, environment: Environment) -> Result<Loaded, ConfigError> {
+        let mut unset = Vec::new();
+        substitute_table(&mut self.root, &[], environment, &mut unset);
+        let mut loader = Loader { base_dir: self.base_dir(), errors: Vec::new() };
+        let mut root = loader.sections(self.root, &[], &SECTIONS);
+        let mut section = |name: &str| root.remove(name).unwrap_or_default();
+
+        let mut server_table = section("server");
+        loader.locate_files(&mut server_table, &["server"], &["tls_cert", "tls_key"]);
+        let (server, engine_settings, server_shown) = read_server(&server_table, &loader.base_dir, &mut loader.errors);
+        let tokens = read_tokens(&loader.tables(section("tokens"), &["tokens"]), &mut loader.errors);
+        let mut engine = loader.engine(section);
+        engine.engine = engine_settings;
+        loader.validate(&engine);
+
+        // A value whose variable is unset is bound to be wrong as well; that is not worth saying.
+        let is_news = |error: &&SettingError| !unset.iter().any(|cause| cause.path.starts_with(&error.path));
+        let locate = |error: &SettingError| self.places.problem(&error.path, &error.message);
+        self.errors.extend(loader.errors.iter().filter(is_news).chain(&unset).map(locate));
+        ConfigError::check(self.errors)?;
+
+        self.warnings.extend(engine.warnings().iter().chain(&access_warnings(&server, &tokens)).map(locate));
+        self.warnings.sort();
+        Ok(Loaded {
+            server,
+            tokens,
+            engine,
+            base_dir: loader.base_dir,
+            warnings: self.warnings.iter().map(ToString::to_string).collect(),
+            files: self.files,
+            server_shown,
+            places: self.places,
+        })
+    }
+}
+
+fn substitute_table(table: &mut Table, path: &[&str], environment: Environment, errors: &mut Vec<SettingError>) {
+    for (key, value) in table {
+        substitute_value(value, &[path, &[key]].concat(), environment, errors);
+    }
+}
+
+fn substitute_value(value: &mut Value, path: &[&str], environment: Environment, errors: &mut Vec<SettingError>) {
+    match value {
+        Value::String(text) => match substitute(text, environment) {
+            Ok(substituted) => *text = substituted,
+            Err(message) => errors.push(SettingError::new(path, message)),
+        },
+        Value::Array(items) => items.iter_mut().for_each(|item| substitute_value(item, path, environment, errors)),
+        Value::Object(table) => substitute_table(table, path, environment, errors),
+        _ => {}
+    }
+}
+
+struct Loader {
+    base_dir: PathBuf,
+    errors: Vec<SettingError>,
+}
+
+impl Loader {
+    fn refuse(&mut self, table: &[&str], key: &str, message: impl Into<String>) {
+        self.errors.push(SettingError::new(&[table, &[key]].concat(), message));
+    }
+
+    /// The tables within `table`, which may hold nothing else.
+    fn tables(&mut self, table: Table, path: &[&str]) -> BTreeMap<String, Table> {
+        let mut tables = BTreeMap::new();
+        for (name, value) in table {
+            match value {
+                Value::Object(inner) => drop(tables.insert(name, inner)),
+                Value::Array(_) => self.refuse(path, &name, "expected a table with a name, in single brackets"),
+                _ if path.is_empty() => self.refuse(path, &name, "expected a table"),
+                _ => self.refuse(path, &name, format!("expected a table; keys go under [{}.NAME]", path.join("."))),
+            }
+        }
+        tables
+    }
+
+    /// The tables within `table`, which may have only the `known` names.
+    fn sections(&mut self, mut table: Table, path: &[&str], known: &[&str]) -> BTreeMap<String, Table> {
+        table.retain(|name, _| {
+            let is_known = known.contains(&name.as_str());
+            if !is_known {
+                self.refuse(path, name, unknown("table", name, known.iter().copied()));
+            }
+            is_known
+        });
+        self.tables(table, path)
+    }
+
+    fn engine(&mut self, mut section: impl FnMut(&str) -> Table) -> Config {
+        let mut config = Config::default();
+        let mut defaults = self.sections(section("defaults"), &["defaults"], &["topic", "subscription"]);
+        config.default_topic = defaults.remove("topic").unwrap_or_default();
+        config.default_subscription = defaults.remove("subscription").unwrap_or_default();
+        config.profiles = self.tables(section("profiles"), &["profiles"]);
+        config.topics = self.tables(section("topics"), &["topics"]);
+        config.subscriptions = self.tables(section("subscriptions"), &["subscriptions"]);
+
+        self.load_schema(&mut config.default_topic, &["defaults", "topic"]);
+        for (name, table) in &mut config.topics {
+            self.load_schema(table, &["topics", name]);
+        }
+        self.locate_files(&mut config.default_subscription, &["defaults", "subscription"], &["target_ca"]);
+        for (section, tables) in [("profiles", &mut config.profiles), ("subscriptions", &mut config.subscriptions)] {
+            tables.iter_mut().for_each(|(name, table)| self.locate_files(table, &[section, name], &["target_ca"]));
+        }
+        let backends = self.tables(section("backends"), &["backends"]);
+        config.backends = backends.iter().filter_map(|(name, table)| self.backend(name, table)).collect();
+        config
+    }
+
+    /// Adds what `Config::validate` finds.
+    fn validate(&mut self, config: &Config) {
+        // A back end that was refused is not unknown to the topics that name it.
+        let refused = self.errors.iter().filter(|error| error.path.first().is_some_and(|first| first == "backends"));
+        let echoes: BTreeSet<_> =
+            refused.filter_map(|error| Some(unknown("back end", error.path.get(1)?, []))).collect();
+        let found = config.validate().err().unwrap_or_default();
+        self.errors
+            .extend(found.into_iter().filter(|error| !echoes.iter().any(|echo| error.message.starts_with(echo))));
+    }
+
+    fn backend(&mut self, name: &str, table: &Table) -> Option<(String, BackendSettings)> {
+        let mut backend = BackendSettings::from_table(name, table).map_err(|found| self.errors.extend(found)).ok()?;
+        for option in backend.kind.options().iter().filter(|option| option.is_path) {
+            if let Some(value) = backend.options.get_mut(option.name) {
+                *value = forebay_core::settings::Secret::new(self.base_dir.join(value.expose()).to_string_lossy());
+            }
+        }
+        Some((name.to_owned(), backend))
+    }
+
+    /// Replaces a `schema` that is a path with its document, and checks that it compiles.
+    fn load_schema(&mut self, table: &mut Table, path: &[&str]) {
+        let document = match table.remove("schema") {
+            Some(Value::String(file)) => read_schema(&self.base_dir.join(&file), &file),
+            Some(document) => Ok(document),
+            None => return,
+        };
+        match document.and_then(|document| Schema::compile(&document).map(|_| document)) {
+            Ok(document) => drop(table.insert("schema".into(), document)),
+            Err(message) => self.refuse(path, "schema", message),
+        }
+    }
+
+    /// Makes the paths under `keys` absolute, and refuses those where there is no file.
+    fn locate_files(&mut self, table: &mut Table, path: &[&str], keys: &[&str]) {
+        for key in keys {
+            let Some(Value::String(written)) = table.get_mut(*key) else { continue };
+            let file = self.base_dir.join(&written);
+            if !file.is_file() {
+                // Someone who pasted a key where its path belongs must not see it printed.
+                let name = if written.contains("-----") { "the value".into() } else { file.display().to_string() };
+                self.refuse(path, key, format!("{name} is not the path of a file"));
+            }
+            *written = file.to_string_lossy().into_owned();
+        }
+    }
+}

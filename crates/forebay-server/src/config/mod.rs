@@ -1,0 +1,88 @@
+//! The configuration file.
+//!
+//! Loading has three steps. `forebay.toml` becomes a [`Draft`]: its tables as written, with the [`Place`] of each key.
+//! Another product's file is translated into more tables of the same draft. Then the draft's variables are
+//! substituted and it is checked, so that an error points at the line that the user wrote, in whichever file.
+
+mod document;
+mod draft;
+mod files;
+mod load;
+mod problem;
+mod server;
+mod variables;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+pub use document::Document;
+pub use draft::Draft;
+pub use files::{confine_target_ca, inline_schema, read_text};
+pub use load::SECTIONS;
+pub use problem::{ConfigError, Place, Places, Problem};
+pub use server::{SERVER_KEYS, ServerSettings, TOKEN_KEYS, TlsFiles, Token, parse_listen};
+pub use variables::{Environment, escape, substitute};
+
+const DEFAULT_FILE: &str = "forebay.toml";
+
+/// The files that settings come from.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Sources {
+    /// The configuration file [default: forebay.toml, if there is one]
+    #[arg(long, short, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+/// A configuration that has passed every check.
+#[derive(Clone, Debug)]
+pub struct Loaded {
+    pub server: ServerSettings,
+    pub tokens: BTreeMap<String, Token>,
+    pub engine: forebay::Config,
+    /// Absolute: where relative paths start.
+    pub base_dir: PathBuf,
+    /// Each with its file and line.
+    pub warnings: Vec<String>,
+    /// The files that were read.
+    pub files: Vec<PathBuf>,
+    /// `[server]` as users write it.
+    pub server_shown: forebay::Table,
+    pub places: Places,
+}
+
+impl Sources {
+    /// Reads and checks the files, with the process's environment.
+    pub fn load(&self) -> Result<Loaded, ConfigError> {
+        self.draft()?.load(&process_environment)
+    }
+
+    /// The tables of every file, with their variables not yet substituted.
+    pub fn draft(&self) -> Result<Draft, ConfigError> {
+        // A link that leads nowhere is a file that cannot be read, not the absence of one.
+        let default = Some(Path::new(DEFAULT_FILE)).filter(|path| path.symlink_metadata().is_ok());
+        let draft = match self.config.as_deref().or(default) {
+            Some(path) => Draft::from(Document::read_toml(path)?),
+            None => Draft::default(),
+        };
+        Ok(draft)
+    }
+}
+
+pub fn process_environment(name: &str) -> Option<String> {
+    std::env::var(name).ok()
+}
+
+impl Loaded {
+    /// Refuses an open server beyond loopback. It is apart from loading, because `--listen` beats the file.
+    pub fn check_exposure(&self) -> Result<(), ConfigError> {
+        let listen = self.server.listen;
+        if listen.ip().to_canonical().is_loopback() || self.server.allow_anonymous || !self.tokens.is_empty() {
+            return Ok(());
+        }
+        let message = format!(
+            "{listen} is beyond loopback, where anyone could read and change everything; \
+             add a [tokens.NAME] table, or set allow_anonymous = true in [server]"
+        );
+        Err(self.places.problem(&["server", "listen"], message).into())
+    }
+}

@@ -1,0 +1,196 @@
+//! The keys of `[server]` that govern listening, and those of `[tokens.NAME]`.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use forebay::{SettingError, Table};
+use forebay_core::key;
+use forebay_core::names::check_name;
+use forebay_core::settings::key::{Key, apply, show};
+use forebay_core::settings::kinds::{Flag, List, Optional, PATH, Parsed, TEXT};
+use forebay_core::settings::{EngineSettings, MASK, Secret, keys};
+use url::Url;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServerSettings {
+    pub listen: SocketAddr,
+    pub data_dir: PathBuf,
+    pub allow_anonymous: bool,
+    pub tls: Option<TlsFiles>,
+    /// Host globs; `None` allows any.
+    pub allowed_targets: Option<Vec<String>>,
+    /// Host globs.
+    pub allowed_hosts: Vec<String>,
+    pub advertise: Option<String>,
+}
+
+impl Default for ServerSettings {
+    fn default() -> Self {
+        Self {
+            listen: (Ipv4Addr::LOCALHOST, 4710).into(),
+            data_dir: "forebay-data".into(),
+            allow_anonymous: false,
+            tls: None,
+            allowed_targets: None,
+            allowed_hosts: Vec::new(),
+            advertise: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TlsFiles {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Token {
+    pub secret: Secret,
+    /// Topic globs.
+    pub publish: Vec<String>,
+    /// Subscription globs.
+    pub consume: Vec<String>,
+    pub monitor: bool,
+    pub admin: bool,
+}
+
+/// `[server]` while it is read: the two halves of TLS come as separate keys.
+#[derive(Default)]
+pub struct ServerTable {
+    settings: ServerSettings,
+    tls_cert: Option<PathBuf>,
+    tls_key: Option<PathBuf>,
+}
+
+const ADDRESS: Parsed<SocketAddr> =
+    Parsed { takes: "an address and a port", parse: parse_listen, show: SocketAddr::to_string };
+const GLOB: Parsed<String> = Parsed { takes: "a glob", parse: parse_glob, show: String::clone };
+const ORIGIN: Parsed<String> = Parsed { takes: "an http or https URL", parse: parse_advertise, show: String::clone };
+const BEARER: Parsed<Secret> = Parsed { takes: "text", parse: parse_bearer, show: |_| MASK.into() };
+
+#[rustfmt::skip]
+pub static SERVER_KEYS: &[Key<ServerTable>] = &[
+    key!("listen", settings.listen, ADDRESS, "127.0.0.1:4710",
+        "Beyond loopback it needs a token, or `allow_anonymous`."),
+    key!("data_dir", settings.data_dir, PATH, "forebay-data",
+        "The embedded store's folder, for one server at a time."),
+    key!("allow_anonymous", settings.allow_anonymous, Flag, "false",
+        "Lets a server without tokens listen beyond loopback."),
+    key!("tls_cert", tls_cert, Optional(PATH), "",
+        "A PEM certificate chain. With `tls_key`, the server speaks HTTPS."),
+    key!("tls_key", tls_key, Optional(PATH), "",
+        "The certificate's private key, as PEM."),
+    key!("allowed_targets", settings.allowed_targets, Optional(List(GLOB)), "",
+        "Hosts that subscriptions made over HTTP may push to. By default, any."),
+    key!("allowed_hosts", settings.allowed_hosts, List(TEXT), "",
+        "Further host names by which a server without tokens may be reached."),
+    key!("advertise", settings.advertise, Optional(ORIGIN), "",
+        "The URL at which other Forebay servers reach this one. By default, `listen`."),
+];
+
+#[rustfmt::skip]
+pub static TOKEN_KEYS: &[Key<Token>] = &[
+    key!("secret", secret, BEARER, "", "Required. What follows `Authorization: Bearer`."),
+    key!("publish", publish, List(GLOB), "", "Topics that it may publish to."),
+    key!("consume", consume, List(GLOB), "", "Subscriptions that it may pull, settle, and see with their dead letters."),
+    key!("monitor", monitor, Flag, "false", "May see all status, and no bodies."),
+    key!("admin", admin, Flag, "false", "May do everything."),
+];
+
+/// An IP address or `localhost`, and a port.
+pub fn parse_listen(text: &str) -> Result<SocketAddr, String> {
+    let address = text.trim().to_ascii_lowercase().replace("localhost:", "127.0.0.1:");
+    address.parse().map_err(|_| format!("{text:?} is not an IP address and a port, such as \"127.0.0.1:4710\""))
+}
+
+fn parse_glob(text: &str) -> Result<String, String> {
+    if !(1..=255).contains(&text.len()) {
+        return Err("a glob has 1 to 255 characters".into());
+    }
+    globset::Glob::new(text).map(|_| text.into()).map_err(|error| error.to_string())
+}
+
+fn parse_advertise(text: &str) -> Result<String, String> {
+    let is_plain = |url: &Url| {
+        let is_bare = url.username().is_empty() && url.password().is_none() && url.query().is_none();
+        matches!(url.scheme(), "http" | "https") && is_bare && url.fragment().is_none()
+    };
+    let url = Url::parse(text).ok().filter(is_plain);
+    let url = url.ok_or("expected a URL such as \"http://10.0.0.5:4710\", without a password or a query")?;
+    Ok(url.as_str().trim_end_matches('/').into())
+}
+
+fn parse_bearer(text: &str) -> Result<Secret, String> {
+    // A secret that was read from a file into a variable often keeps its newline.
+    let text = text.trim();
+    if (1..=4096).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Ok(Secret::new(text));
+    }
+    Err("expected 1 to 4096 printable ASCII characters, without spaces".into())
+}
+
+/// Reads `[server]`: the keys of listening and those of the engine, and all of them as users write them.
+pub(super) fn read_server(
+    table: &Table,
+    base_dir: &Path,
+    errors: &mut Vec<SettingError>,
+) -> (ServerSettings, EngineSettings, Table) {
+    let (mut read, mut engine) = (ServerTable::default(), EngineSettings::default());
+    let engine_names: Vec<_> = keys::ENGINE.iter().map(|key| key.name).collect();
+    let engine_table = table.clone().into_iter().filter(|(key, _)| engine_names.contains(&key.as_str())).collect();
+    errors.extend(apply(SERVER_KEYS, &engine_names, table, &["server"], &mut read));
+    errors.extend(apply(keys::ENGINE, &[], &engine_table, &["server"], &mut engine));
+    for (given, needed) in [("tls_cert", "tls_key"), ("tls_key", "tls_cert")] {
+        if table.contains_key(given) && !table.contains_key(needed) {
+            errors.push(SettingError::new(&["server", given], format!("HTTPS needs {needed} too")));
+        }
+    }
+
+    read.settings.data_dir = base_dir.join(&read.settings.data_dir);
+    let mut shown = show(SERVER_KEYS, &read, |key| table.get(key));
+    shown.extend(show(keys::ENGINE, &engine, |key| table.get(key)));
+    let tls = read.tls_cert.zip(read.tls_key).map(|(cert, key)| TlsFiles { cert, key });
+    (ServerSettings { tls, ..read.settings }, engine, shown)
+}
+
+pub(super) fn read_tokens(tables: &BTreeMap<String, Table>, errors: &mut Vec<SettingError>) -> BTreeMap<String, Token> {
+    let mut tokens = BTreeMap::<String, Token>::new();
+    for (name, table) in tables {
+        let secret = Secret::new("");
+        let mut token = Token { secret, publish: Vec::new(), consume: Vec::new(), monitor: false, admin: false };
+        errors.extend(check_name(name).err().map(|error| SettingError::new(&["tokens", name], error.to_string())));
+        errors.extend(apply(TOKEN_KEYS, &[], table, &["tokens", name], &mut token));
+        if !table.contains_key("secret") {
+            errors.push(SettingError::new(&["tokens", name, "secret"], "a token needs a secret"));
+        }
+        let twin = tokens.iter().find(|(_, other)| other.secret == token.secret && !token.secret.expose().is_empty());
+        if let Some((other, _)) = twin {
+            errors
+                .push(SettingError::new(&["tokens", name, "secret"], format!("the token {other} has this secret too")));
+        }
+        tokens.insert(name.clone(), token);
+    }
+    tokens
+}
+
+/// What is allowed, but is probably not what was meant.
+pub(super) fn access_warnings(server: &ServerSettings, tokens: &BTreeMap<String, Token>) -> Vec<SettingError> {
+    const STRONG_SECRET_BYTES: usize = 16;
+    let mut warnings = Vec::new();
+    if server.allow_anonymous && !tokens.is_empty() {
+        warnings.push(SettingError::new(&["server", "allow_anonymous"], "has no effect once a token exists"));
+    }
+    for (name, token) in tokens {
+        if token.secret.expose().len() < STRONG_SECRET_BYTES {
+            let message = "is short enough to guess; make one with: openssl rand -hex 32";
+            warnings.push(SettingError::new(&["tokens", name, "secret"], message));
+        }
+        if token.publish.is_empty() && token.consume.is_empty() && !token.monitor && !token.admin {
+            let message = "allows nothing; give it publish, consume, monitor or admin";
+            warnings.push(SettingError::new(&["tokens", name], message));
+        }
+    }
+    warnings
+}
