@@ -73,6 +73,7 @@ impl NewEvent {
         Event {
             id,
             partition,
+            partitions: 0,
             key: self.key,
             content_type: self.content_type,
             attributes: self.attributes,
@@ -89,6 +90,8 @@ impl NewEvent {
 pub struct Event {
     pub id: EventId,
     pub partition: u32,
+    /// How many partitions its topic had when it was published; 0 where the back end does not record that.
+    pub partitions: u32,
     pub key: Option<CompactString>,
     pub content_type: Option<CompactString>,
     pub attributes: Attributes,

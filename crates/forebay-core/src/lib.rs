@@ -6,6 +6,7 @@
 
 pub mod capability;
 pub mod diagnosis;
+pub mod dispatcher;
 pub mod event;
 pub mod feed;
 pub mod filter;

@@ -39,7 +39,7 @@ impl OrderBy {
 
     pub fn lane(&self, event: &Event) -> Lane {
         match self {
-            Self::Partition => lane_of(&event.partition.to_le_bytes()),
+            Self::Partition => partition_lane(event.partition),
             _ => self.value(event).map_or(Lane::NONE, |value| lane_of(value.as_bytes())),
         }
     }
@@ -48,6 +48,10 @@ impl OrderBy {
 /// Two values that collide only lose their parallelism. Values take the odd lanes.
 fn lane_of(value: &[u8]) -> Lane {
     Lane(xxh3_64(value).cast_signed() | 1)
+}
+
+pub(crate) fn partition_lane(partition: u32) -> Lane {
+    lane_of(&partition.to_le_bytes())
 }
 
 /// An even lane, in which an event without a value waits out its retries alone.

@@ -1,0 +1,156 @@
+//! A subscription's own bound, `max_backlog` and `max_backlog_bytes`.
+
+use super::shed::age_order;
+use super::track::{Stage, Track};
+use super::{Dispatcher, tracks};
+use crate::feed::Rank;
+use crate::ledger::{Fate, LossReason};
+use crate::settings::{Overflow, SubscriptionSettings};
+use crate::time::Timestamp;
+
+/// An amount of events.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Size {
+    pub events: u64,
+    pub bytes: u64,
+}
+
+impl std::ops::Add for Size {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { events: self.events + other.events, bytes: self.bytes + other.bytes }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    Admit,
+    /// It fits once the consumer has made room.
+    Wait,
+    /// It would not fit in an empty backlog.
+    Never,
+}
+
+/// Whether a subscription with this `backlog` lets `batch` be published.
+pub fn admission(settings: &SubscriptionSettings, backlog: Size, batch: Size) -> Admission {
+    if settings.overflow != Overflow::Block || !is_over(settings, backlog + batch) {
+        Admission::Admit
+    } else if is_over(settings, batch) {
+        Admission::Never
+    } else {
+        Admission::Wait
+    }
+}
+
+pub(super) fn is_over(settings: &SubscriptionSettings, size: Size) -> bool {
+    settings.max_backlog.is_some_and(|max| size.events > max)
+        || settings.max_backlog_bytes.is_some_and(|max| size.bytes > max)
+}
+
+/// Where a feed's oldest waiting event is.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Oldest {
+    InMemory,
+    /// Its row has just been read.
+    InHand,
+    OnShelf,
+    InLog,
+}
+
+impl Dispatcher {
+    /// Whether a publish of `batch` may go ahead, beside others of size `admitted` that are not stored yet.
+    pub fn admission(&self, admitted: Size, batch: Size) -> Admission {
+        if self.orphaned || self.rules.expired {
+            return Admission::Admit;
+        }
+        // Finished events count until their commit, so that neither a crash nor a status shows the bound exceeded.
+        let drafts = self.feeds.iter().flat_map(|feed| &feed.track).flat_map(Track::drafts);
+        let settling = drafts.map(|draft| Size { events: draft.finished.events, bytes: draft.finished.bytes });
+        admission(&self.rules.settings, settling.fold(self.held() + self.unread() + admitted, |a, b| a + b), batch)
+    }
+
+    fn sum(&self, size: impl Fn(&Track) -> Size) -> Size {
+        self.feeds.iter().flat_map(|feed| &feed.track).fold(Size::default(), |sum, track| sum + size(track))
+    }
+
+    pub(super) fn held(&self) -> Size {
+        self.sum(|track| Size { events: track.holding.events, bytes: track.holding.bytes })
+    }
+
+    fn unread(&self) -> Size {
+        self.sum(|track| Size { events: track.unread(), bytes: track.unread_bytes() })
+    }
+
+    /// About how many events are too many; 0 exactly when the bound holds.
+    pub(super) fn excess(&self) -> usize {
+        let settings = &self.rules.settings;
+        if settings.max_backlog.or(settings.max_backlog_bytes).is_none() {
+            return 0;
+        }
+        // Unread events may yet be filtered out, and nothing should be dropped to make room for those.
+        let backlog = if settings.filter.is_some() { self.held() } else { self.held() + self.unread() };
+        let by_count = settings.max_backlog.map_or(0, |max| backlog.events.saturating_sub(max));
+        let mean_size = (backlog.bytes / backlog.events.max(1)).max(1);
+        let by_bytes =
+            settings.max_backlog_bytes.map_or(0, |max| backlog.bytes.saturating_sub(max).div_ceil(mean_size));
+        usize::try_from(by_count.max(by_bytes)).unwrap_or(usize::MAX)
+    }
+
+    /// `drop-oldest`: gives up the oldest waiting events, or asks for them to be read.
+    pub(super) fn enforce_bound(&mut self, now: Timestamp) {
+        const FATE: Fate = Fate::Lost(LossReason::Overflow);
+        // With one feed's rows in hand, asking for another's could go back and forth for ever.
+        let may_ask = tracks(&mut self.feeds).all(|track| track.shedding.rows.is_none());
+        while self.rules.settings.overflow == Overflow::DropOldest
+            && let excess @ 1.. = self.excess()
+        {
+            let candidates = tracks(&mut self.feeds).filter_map(|track| Some((track.oldest_waiting(may_ask)?, track)));
+            let Some((((_, rank), place), track)) = candidates.min_by_key(|(oldest, _)| *oldest) else { break };
+            match place {
+                Oldest::InMemory => track.give_up(now, rank, FATE),
+                Oldest::InHand => {
+                    let row = track.shedding.rows.as_mut().and_then(|oldest| oldest.rows.pop_front());
+                    if let Some(row) = row.filter(|row| !track.draft.touched.contains(&row.rank)) {
+                        track.give_up_row(now, &row, true, FATE);
+                    }
+                }
+                Oldest::OnShelf | Oldest::InLog => {
+                    let shedding = &mut track.shedding;
+                    *if place == Oldest::InLog { &mut shedding.from_log } else { &mut shedding.from_shelf } = excess;
+                    break;
+                }
+            }
+        }
+        for track in tracks(&mut self.feeds) {
+            track.shedding.rows = None;
+            track.first_ready();
+        }
+    }
+}
+
+impl Track {
+    fn oldest_waiting(&self, may_ask: bool) -> Option<((Timestamp, Rank), Oldest)> {
+        let in_memory = self.slots.values().find(|slot| slot.stage != Stage::Out).map(|slot| age_order(&slot.row));
+        // Only a time is known of the shelf's oldest, so it wins ties and gets read; the log's ranks last.
+        let hint = if self.holding.delayed > 0 {
+            Some(Timestamp::MIN)
+        } else {
+            self.oldest_shelved().filter(|_| self.has_rows_aside())
+        };
+        let on_shelf = match &self.shedding.rows {
+            Some(oldest) => match oldest.rows.front() {
+                Some(row) => Some((age_order(row), Oldest::InHand)),
+                None if oldest.complete && self.draft.oldest_shelved.is_none() => None,
+                None => hint.map(|since| ((since, Rank::default()), Oldest::OnShelf)),
+            },
+            None => hint.filter(|_| may_ask).map(|since| ((since, Rank::default()), Oldest::OnShelf)),
+        };
+        let last = Rank { seq: u64::MAX, turn: 0 };
+        let in_log = self.is_readable().then(|| (self.standing.oldest_unread.unwrap_or(Timestamp::MAX), last));
+        [in_memory.map(|age| (age, Oldest::InMemory)), on_shelf, in_log.map(|age| (age, Oldest::InLog))]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+}

@@ -1,0 +1,304 @@
+//! Handing events out, by push or by lease. It writes nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::track::{CommitPoint, Stage};
+use super::{Dispatcher, FeedId, Outcome};
+use crate::event::Event;
+use crate::feed::Rank;
+use crate::settings::Mode;
+use crate::time::Timestamp;
+use crate::vitals::CircuitState;
+
+/// Nothing more goes out while the bodies in flight come to this.
+const BYTES_IN_FLIGHT_MAX: u64 = 128 * 1024 * 1024;
+/// A batch or a pull stops growing at this size.
+const DELIVERY_BYTES_MAX: u64 = 8 * 1024 * 1024;
+/// Leases are checked at most this often; a receipt is stale at its exact time all the same.
+const LEASE_CHECK_GAP: Duration = Duration::from_millis(10);
+
+/// Names one try of one event. Never 0, and never used twice by one dispatcher.
+pub type Ticket = u64;
+
+#[derive(Clone, Debug)]
+pub struct Handout {
+    pub ticket: Ticket,
+    pub topic: Arc<str>,
+    pub event: Arc<Event>,
+    /// Starts at 1, and rises only with attempts spent.
+    pub attempt: u32,
+    pub redelivered: bool,
+}
+
+/// An event in one feed's memory.
+#[derive(Clone, Copy)]
+pub(super) struct Queued {
+    pub feed: FeedId,
+    pub generation: u64,
+    pub rank: Rank,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Flight {
+    pub event: Queued,
+    pub size: u64,
+    pub sent_at: Timestamp,
+    /// The first ticket of the push or pull that carried it.
+    pub delivery: Ticket,
+    /// `None` for a push, whose driver keeps the time.
+    pub lease_ends: Option<Timestamp>,
+}
+
+impl Dispatcher {
+    /// The events of the next push or handler call; empty if none may go now.
+    pub fn poll_push(&mut self, now: Timestamp) -> Vec<Handout> {
+        let allowed = self.allowance(now).min(self.push_batch());
+        if self.mode == Mode::Pull || allowed == 0 {
+            return Vec::new();
+        }
+        let events = match self.halves.pop_front() {
+            Some(mut half) => {
+                if half.len() > allowed {
+                    self.halves.push_front(half.split_off(allowed));
+                }
+                half
+            }
+            None => self.pick(now, allowed, true),
+        };
+        self.launch(now, events, self.push_batch(), None)
+    }
+
+    /// A consumer has come to pull up to `max` events. Call it once for each pull, before [`Self::poll_pull`].
+    pub fn handle_pull(&mut self, now: Timestamp, max: usize) {
+        (self.pull_size, self.last_pull_at) = (max, now);
+        self.note_contact(now);
+    }
+
+    /// Whether a pull is waiting for events; its consumer is present for as long as one is.
+    pub fn set_pulls_waiting(&mut self, now: Timestamp, waiting: bool) {
+        if std::mem::replace(&mut self.pulls_waiting, waiting) != waiting {
+            self.last_pull_at = now;
+            self.watch_presence(now);
+        }
+    }
+
+    /// How many events are free to go out.
+    pub fn ready(&self) -> usize {
+        self.feeds.iter().flat_map(|feed| &feed.track).map(|track| track.lanes.ready.events).sum()
+    }
+
+    /// Leases up to `max` events.
+    pub fn poll_pull(&mut self, now: Timestamp, max: usize, lease: Duration) -> Vec<Handout> {
+        let free = self.concurrency().saturating_sub(self.slots_taken) as usize;
+        let allowed = self.allowance(now).min(free).min(max);
+        let events = self.pick(now, allowed, false);
+        self.launch(now, events, max, Some(now + lease))
+    }
+
+    /// Gives a leased event until `now + lease`; false if its ticket is stale.
+    pub fn handle_extend(&mut self, now: Timestamp, ticket: Ticket, lease: Duration) -> bool {
+        self.note_contact(now);
+        let lease_ends = self.flights.get_mut(&ticket).and_then(|flight| flight.lease_ends.as_mut());
+        let Some(lease_ends) = lease_ends.filter(|ends| **ends > now) else { return false };
+        *lease_ends = now + lease;
+        self.lease_check_at = self.lease_check_at.min(now + lease);
+        true
+    }
+
+    /// The most requests (for pull, events) that may be in flight now.
+    pub(super) fn concurrency(&self) -> u32 {
+        let setting = self.rules.settings.concurrency_for(self.mode);
+        if self.rules.settings.adaptive { self.adaptive.limit(setting) } else { setting }
+    }
+
+    pub(super) fn push_batch(&self) -> usize {
+        if self.mode == Mode::Push { self.rules.settings.push_batch as usize } else { 1 }
+    }
+
+    /// How many events the state, the breaker and the rate limit let out now.
+    fn allowance(&mut self, now: Timestamp) -> usize {
+        let is_full = self.slots_taken >= self.concurrency() || self.bytes_in_flight >= BYTES_IN_FLIGHT_MAX;
+        if is_full || now < self.held_until || !self.is_delivering() {
+            return 0;
+        }
+        let by_rate = match self.rules.settings.rate_limit {
+            Some(rate) => self.rate.available(now, rate, self.burst(rate)),
+            None => usize::MAX,
+        };
+        by_rate.min(self.breaker.allowance(now))
+    }
+
+    /// Pushes are spread evenly. A consumer that pulls may collect a second's worth.
+    fn burst(&self, rate: f64) -> f64 {
+        let events = if self.mode == Mode::Pull { rate } else { (rate / 50.0).max(rate.min(self.push_batch() as f64)) };
+        events.max(1.0)
+    }
+
+    pub(super) fn rate_opens_at(&self) -> Option<Timestamp> {
+        let rate = self.rules.settings.rate_limit.filter(|_| self.ready() > 0 || !self.halves.is_empty())?;
+        Some(self.rate.opens_at(rate))
+    }
+
+    /// Takes up to `max` ready events, from each feed in turn and the lowest rank first.
+    fn pick(&mut self, now: Timestamp, max: usize, is_push: bool) -> Vec<Queued> {
+        if max > 0 && self.breaker.state(now) == CircuitState::HalfOpen {
+            return self.pick_probe(now).into_iter().collect();
+        }
+        let mut picked = Vec::with_capacity(max.min(self.ready()));
+        let (mut bytes, mut feeds_passed) = (0, 0);
+        while picked.len() < max && bytes < DELIVERY_BYTES_MAX && feeds_passed < self.feeds.len() {
+            let id = self.next_feed;
+            self.next_feed = (id + 1) % self.feeds.len();
+            feeds_passed += 1;
+            let Some((rank, size, alone)) = self.next_ready(now, id, is_push) else { continue };
+            if alone && !picked.is_empty() {
+                self.next_feed = id;
+                break;
+            }
+            picked.push(self.take_ready(id, rank));
+            (bytes, feeds_passed) = (bytes + size, 0);
+            if alone {
+                break;
+            }
+        }
+        picked
+    }
+
+    /// A feed's next event that is not overdue: its rank, its size, and whether it must go alone.
+    fn next_ready(&mut self, now: Timestamp, id: FeedId, is_push: bool) -> Option<(Rank, u64, bool)> {
+        let feed = &mut self.feeds[id];
+        let track = feed.track.as_mut().filter(|_| feed.stale_pushes == 0)?;
+        loop {
+            let rank = track.first_ready()?.row.rank;
+            let row = &track.slots.get(&rank)?.row;
+            if let Some(fate) = track.overdue(now, &self.rules, row) {
+                track.give_up(now, rank, fate);
+                continue;
+            }
+            // An event that has been rejected would only get the next batch split too.
+            let alone = row.tries.as_ref().is_some_and(|tries| tries.alone || (is_push && tries.attempts > 0));
+            return Some((rank, row.size, alone));
+        }
+    }
+
+    /// The due event tried least, so that one poison event cannot keep the breaker open.
+    fn pick_probe(&mut self, now: Timestamp) -> Option<Queued> {
+        let feeds = self.feeds.iter().enumerate().filter(|(_, feed)| feed.stale_pushes == 0);
+        let tracks = feeds.filter_map(|(id, feed)| Some((id, feed.track.as_ref()?)));
+        let ready = tracks.flat_map(|(id, track)| {
+            let slots = track.slots.values().filter(|slot| slot.stage == Stage::Ready);
+            let due = slots.filter(|slot| track.overdue(now, &self.rules, &slot.row).is_none());
+            due.map(move |slot| {
+                (slot.row.tries.as_ref().map_or(0, |tries| tries.count), slot.row.since, id, slot.row.rank)
+            })
+        });
+        let (_, _, id, rank) = ready.min()?;
+        Some(self.take_ready(id, rank))
+    }
+
+    fn take_ready(&mut self, id: FeedId, rank: Rank) -> Queued {
+        let feed = &mut self.feeds[id];
+        if let Some(track) = &mut feed.track {
+            track.set_stage(rank, Stage::Out);
+            track.recent_handouts += 1;
+        }
+        Queued { feed: id, generation: feed.generation, rank }
+    }
+
+    fn launch(
+        &mut self,
+        now: Timestamp,
+        events: Vec<Queued>,
+        max: usize,
+        lease_ends: Option<Timestamp>,
+    ) -> Vec<Handout> {
+        let delivery = self.last_ticket + 1;
+        let mut handouts = Vec::with_capacity(events.len());
+        for event in events {
+            let feed = &self.feeds[event.feed];
+            let Some(slot) = feed.track.as_ref().and_then(|track| track.slots.get(&event.rank)) else { continue };
+            self.last_ticket += 1;
+            let (ticket, size, tries) = (self.last_ticket, slot.row.size, slot.row.tries.as_ref());
+            self.flights.insert(ticket, Flight { event, size, sent_at: now, delivery, lease_ends });
+            self.bytes_in_flight += size;
+            let attempt = tries.map_or(0, |tries| tries.attempts).saturating_add(1);
+            let (topic, event) = (feed.topic.clone(), slot.event.clone());
+            handouts.push(Handout { ticket, topic, event, attempt, redelivered: tries.is_some() });
+        }
+        if !handouts.is_empty() {
+            let slots = if lease_ends.is_some() { handouts.len() as u32 } else { 1 };
+            self.set_slots_taken(now, self.slots_taken + slots);
+            self.lease_check_at = self.lease_check_at.min(lease_ends.unwrap_or(Timestamp::MAX));
+            self.rate.spend(handouts.len());
+            self.breaker.note_sent(now, delivery);
+            self.counters.deliveries += 1;
+            self.counters.full_deliveries += u64::from(handouts.len() >= max);
+            self.counters.tries += handouts.len() as u64;
+        }
+        handouts
+    }
+
+    pub(super) fn set_slots_taken(&mut self, now: Timestamp, taken: u32) {
+        self.counters.busy = self.busy(now);
+        (self.slots_taken, self.slots_changed_at) = (taken, now);
+    }
+
+    pub(super) fn busy(&self, now: Timestamp) -> Duration {
+        self.counters.busy.saturating_add(now.since(self.slots_changed_at).saturating_mul(self.slots_taken))
+    }
+
+    /// Ends a flight, and frees what it took. A push's slot is freed with its first ticket.
+    pub(super) fn land(&mut self, now: Timestamp, ticket: Ticket) -> Option<Flight> {
+        let flight = self.flights.remove(&ticket)?;
+        self.bytes_in_flight -= flight.size;
+        if flight.lease_ends.is_some() || flight.delivery == ticket {
+            self.set_slots_taken(now, self.slots_taken - 1);
+        }
+        self.breaker.note_landed(flight.delivery);
+        Some(flight)
+    }
+
+    fn tickets(&self, chosen: impl Fn(&Flight) -> bool) -> Vec<Ticket> {
+        let mut tickets: Vec<_> =
+            self.flights.iter().filter(|(_, flight)| chosen(flight)).map(|(ticket, _)| *ticket).collect();
+        tickets.sort_unstable();
+        tickets
+    }
+
+    pub(super) fn expire_leases(&mut self, now: Timestamp) {
+        if now < self.lease_check_at {
+            return;
+        }
+        let mut last_pull = None;
+        for ticket in self.tickets(|flight| flight.lease_ends.is_some_and(|ends| ends <= now)) {
+            let was_probe = self.breaker.is_probe(ticket);
+            let Some(flight) = self.land(now, ticket) else { continue };
+            if last_pull.replace(flight.delivery) != Some(flight.delivery) {
+                self.learn(now, &flight, &Outcome::LeaseRanOut, was_probe);
+            }
+            self.conclude(now, flight.event, &Outcome::LeaseRanOut, None, &mut CommitPoint::default());
+        }
+        let next = self.flights.values().filter_map(|flight| flight.lease_ends).min();
+        self.lease_check_at = next.map_or(Timestamp::MAX, |next| next.max(now + LEASE_CHECK_GAP));
+    }
+
+    /// Halves that cannot go out now wait like any other event, subject to deadlines and bounds.
+    pub(super) fn dissolve_idle_halves(&mut self, now: Timestamp) {
+        if self.mode != Mode::Push || self.breaker.probe_at().is_some() || !self.is_delivering() {
+            for event in std::mem::take(&mut self.halves).into_iter().flatten() {
+                self.conclude(now, event, &Outcome::Untried, None, &mut CommitPoint::default());
+            }
+        }
+    }
+
+    /// A feed has detached: its leases end, and its pushes will be waited for and ignored.
+    pub(super) fn abandon_flights(&mut self, now: Timestamp, id: FeedId) {
+        for ticket in self.tickets(|flight| flight.event.feed == id && flight.lease_ends.is_some()) {
+            self.land(now, ticket);
+        }
+        self.feeds[id].stale_pushes = self.flights.values().filter(|flight| flight.event.feed == id).count();
+        self.halves.iter_mut().for_each(|half| half.retain(|event| event.feed != id));
+        self.halves.retain(|half| !half.is_empty());
+    }
+}

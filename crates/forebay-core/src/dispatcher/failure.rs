@@ -1,0 +1,263 @@
+//! What a try's outcome costs: the table under "Failure" in the manual.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use super::delivery::{Flight, Queued};
+use super::track::{CommitPoint, Slot, Stage, Track};
+use super::{Dispatcher, Ticket};
+use crate::feed::{DeadLetter, Lane, Tries};
+use crate::ledger::Fate;
+use crate::order::private_lane;
+use crate::retry::{DeadLetterPolicy, RetryPolicy};
+use crate::time::Timestamp;
+
+const ERROR_CHARS_MAX: usize = 1000;
+/// Between the cycles of `requeue` when `retry_delay` is zero, which would otherwise be a loop without a pause.
+const REQUEUE_WAIT: Duration = Duration::from_secs(1);
+
+/// How a try ended. `delay` stands in for the backoff.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    Success,
+    /// A failing status, a nack, a handler's error or panic.
+    Rejected {
+        error: String,
+        delay: Option<Duration>,
+    },
+    TimedOut {
+        error: String,
+    },
+    LeaseRanOut,
+    /// No connection, 502, 503, or a nack that says so.
+    Unavailable {
+        error: String,
+        delay: Option<Duration>,
+    },
+    /// 429 without `Retry-After`.
+    Throttled {
+        error: String,
+    },
+    /// 429 or 503 with `Retry-After`.
+    RetryAfter {
+        error: String,
+        wait: Duration,
+    },
+    /// It never reached the consumer, or Forebay cut it short.
+    Untried,
+}
+
+impl Outcome {
+    pub fn error(&self) -> Option<&str> {
+        match self {
+            Self::Success | Self::Untried => None,
+            Self::LeaseRanOut => Some("the lease ran out"),
+            Self::Rejected { error, .. }
+            | Self::TimedOut { error }
+            | Self::Unavailable { error, .. }
+            | Self::Throttled { error }
+            | Self::RetryAfter { error, .. } => Some(error),
+        }
+    }
+}
+
+fn shortened(error: &str) -> String {
+    error.chars().take(ERROR_CHARS_MAX).collect()
+}
+
+impl Dispatcher {
+    /// The outcome of one [`Self::poll_push`], whose tickets are consecutive. `policy` is the consumer's own, where
+    /// several compete.
+    pub fn handle_outcome(
+        &mut self,
+        now: Timestamp,
+        tickets: Range<Ticket>,
+        outcome: &Outcome,
+        policy: Option<&RetryPolicy>,
+    ) {
+        let was_probe = self.breaker.is_probe(tickets.start);
+        let Some(&first) = self.flights.get(&tickets.start) else { return };
+        let is_batch = tickets.end - tickets.start > 1;
+        let is_split = is_batch && matches!(outcome, Outcome::Rejected { .. } | Outcome::TimedOut { .. });
+        if is_split {
+            self.pace(now, &first, outcome);
+        } else {
+            self.learn(now, &first, outcome, was_probe);
+        }
+        let mut rejected = Vec::new();
+        for ticket in tickets {
+            let Some(Flight { event, .. }) = self.land(now, ticket) else { continue };
+            let feed = &mut self.feeds[event.feed];
+            if feed.generation != event.generation {
+                feed.stale_pushes -= 1;
+            } else if is_split {
+                rejected.push(event);
+            } else {
+                self.conclude(now, event, outcome, policy, &mut CommitPoint::default());
+            }
+        }
+        let second = rejected.split_off(rejected.len() / 2);
+        for half in [second, rejected].into_iter().filter(|half| !half.is_empty()) {
+            self.halves.push_front(half);
+        }
+    }
+
+    /// The outcome of one leased event; false if its ticket is stale. It is durable once `point` has passed.
+    pub fn handle_receipt(
+        &mut self,
+        now: Timestamp,
+        ticket: Ticket,
+        outcome: &Outcome,
+        point: &mut CommitPoint,
+    ) -> bool {
+        if self.flights.get(&ticket).and_then(|flight| flight.lease_ends).is_none_or(|ends| ends <= now) {
+            return false;
+        }
+        let was_probe = self.breaker.is_probe(ticket);
+        let Some(flight) = self.land(now, ticket) else { return false };
+        self.note_contact(now);
+        self.learn(now, &flight, outcome, was_probe);
+        self.conclude(now, flight.event, outcome, None, point);
+        true
+    }
+
+    /// What one request's outcome says about the consumer.
+    pub(super) fn learn(&mut self, now: Timestamp, flight: &Flight, outcome: &Outcome, was_probe: bool) {
+        self.pace(now, flight, outcome);
+        let settings = &self.rules.settings;
+        match outcome {
+            Outcome::Untried => {}
+            Outcome::Success => {
+                self.last_success_at = Some(now);
+                self.breaker.close();
+                self.note_contact(now);
+            }
+            Outcome::RetryAfter { wait, .. } => {
+                self.held_until = self.held_until.max(now + (*wait).min(settings.retry.max_retry_delay));
+            }
+            _ => {
+                let opened = self.breaker.fail(now, was_probe, settings.breaker_threshold, settings.breaker_reset);
+                self.counters.breaker_openings += u64::from(opened);
+                self.watch_presence(now);
+            }
+        }
+        if let Some(error) = outcome.error() {
+            self.last_error = Some(shortened(error));
+        }
+    }
+
+    fn pace(&mut self, now: Timestamp, flight: &Flight, outcome: &Outcome) {
+        if *outcome == Outcome::Untried {
+            return;
+        }
+        self.counters.delivery_time.record(now.since(flight.sent_at));
+        if self.rules.settings.adaptive {
+            let is_overload = !matches!(outcome, Outcome::Success | Outcome::Rejected { .. });
+            self.adaptive.observe(now, flight.sent_at, is_overload, self.rules.settings.concurrency_for(self.mode));
+        }
+    }
+
+    /// What an outcome does to one event.
+    pub(super) fn conclude(
+        &mut self,
+        now: Timestamp,
+        event: Queued,
+        outcome: &Outcome,
+        policy: Option<&RetryPolicy>,
+        point: &mut CommitPoint,
+    ) {
+        let Some(track) = &mut self.feeds[event.feed].track else { return };
+        if *outcome == Outcome::Untried {
+            if let Some(row) = track.set_stage(event.rank, Stage::Ready).map(|slot| slot.row.clone()) {
+                track.watch_deadline(&self.rules, &row);
+            }
+            return;
+        }
+        // A parked event has left memory while its try was still out.
+        let Some(slot) = track.remove(event.rank) else { return };
+        point.include(event.feed, event.generation, track.next_request_number());
+        let Some(error) = outcome.error() else {
+            self.last_finished_at = Some(now);
+            track.finish(now, &slot.row, slot.stored, Fate::Acked);
+            track.count_as_settling(&slot.row);
+            return track.leave_lane(now, &slot.row, true);
+        };
+
+        let settings = &self.rules.settings;
+        let policy = policy.unwrap_or(&settings.retry);
+        let before = slot.row.tries.as_deref();
+        let others_succeed = before.is_some_and(|tries| self.last_success_at > Some(tries.last_at));
+        let spends = spends_attempt(outcome, settings.breaker_threshold == 0, others_succeed);
+        let mut attempts = before.map_or(0, |tries| tries.attempts).saturating_add(u32::from(spends));
+        let mut wait = match outcome {
+            Outcome::Rejected { delay: Some(delay), .. } | Outcome::Unavailable { delay: Some(delay), .. } => *delay,
+            Outcome::RetryAfter { wait, .. } if !wait.is_zero() => (*wait).min(policy.max_retry_delay),
+            _ => policy.wait(attempts, self.random.f64()),
+        };
+        self.counters.failed_tries += 1;
+        if spends && attempts >= policy.max_attempts {
+            if policy.dead_letter != DeadLetterPolicy::Requeue {
+                self.last_finished_at = Some(now);
+                let letter =
+                    DeadLetter { event: slot.event.clone(), attempts, error: shortened(error), failed_at: now };
+                track.count_as_settling(&slot.row);
+                return track.retire(now, &slot, letter, policy, policy.dead_letter == DeadLetterPolicy::Dlq);
+            }
+            attempts = 0;
+            if policy.retry_delay.is_zero() {
+                wait = wait.max(REQUEUE_WAIT);
+            }
+        }
+        if let Some(fate) = track.overdue(now, &self.rules, &slot.row) {
+            return track.give_up_row(now, &slot.row, slot.stored, fate);
+        }
+        // A lease can run out because another event of the pull crashed the consumer.
+        let alone = attempts.saturating_add(1) >= policy.max_attempts
+            && (*outcome == Outcome::LeaseRanOut || before.is_some_and(|tries| tries.alone));
+        let count = before.map_or(0, |tries| tries.count).saturating_add(1);
+        track.retry(
+            *slot,
+            Tries { attempts, count, last_at: now, retry_at: now + wait, alone, error: shortened(error) },
+        );
+    }
+}
+
+/// So that an outage turns no backlog into dead letters, while poison still ends as one.
+fn spends_attempt(outcome: &Outcome, breaker_is_off: bool, others_succeed: bool) -> bool {
+    match outcome {
+        Outcome::Rejected { .. } | Outcome::TimedOut { .. } | Outcome::LeaseRanOut => true,
+        Outcome::Unavailable { .. } => breaker_is_off || others_succeed,
+        Outcome::Throttled { .. } => breaker_is_off,
+        Outcome::RetryAfter { .. } | Outcome::Success | Outcome::Untried => false,
+    }
+}
+
+impl Track {
+    fn retry(&mut self, Slot { mut row, event, stored, .. }: Slot, tries: Tries) {
+        self.holding.remove(&row);
+        row.tries = Some(Box::new(tries));
+        if row.lane == Lane::NONE {
+            row.lane = private_lane(row.rank);
+        }
+        self.holding.add(&row);
+        if stored {
+            self.rewrite(row.rank, row.clone());
+        } else {
+            self.shelve(row.clone(), event);
+        }
+        self.sleep(&row);
+    }
+
+    /// Ends an event that will not be tried again, keeping its letter or not.
+    pub(super) fn retire(&mut self, now: Timestamp, slot: &Slot, letter: DeadLetter, policy: &RetryPolicy, keep: bool) {
+        if let Some(topic) = &policy.dead_letter_topic {
+            self.draft.request.forwards.push((topic.clone(), letter.clone()));
+        }
+        if keep {
+            self.bury(&slot.row, slot.stored, letter);
+        } else {
+            self.finish(now, &slot.row, slot.stored, Fate::Discarded);
+        }
+        self.leave_lane(now, &slot.row, true);
+    }
+}

@@ -1,0 +1,293 @@
+//! Order. Events that share a value form a lane: its head is the only one that may go out, a few more wait in memory,
+//! and the rest wait on the shelf. A lane whose head has failed leaves memory altogether until the retry is due.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap, VecDeque};
+
+use super::Map;
+use super::track::{Slot, Stage, Track};
+use crate::feed::{Lane, LaneRead, Rank, Row};
+use crate::order::OrderBy;
+use crate::time::Timestamp;
+use crate::vitals::Blocker;
+
+/// The most lanes that one feed tracks; with this many failing at once, later events wait their turn.
+pub(super) const LANES_MAX: usize = 100_000;
+/// Of the bodies that are ready, and again of those behind them.
+pub(super) const WINDOW_BYTES_MAX: u64 = 8 * 1024 * 1024;
+
+#[derive(Default)]
+pub(super) struct LaneState {
+    head: Option<Rank>,
+    behind: VecDeque<Rank>,
+    /// The last head's settlement is not yet durable.
+    settling: bool,
+    asleep_until: Option<Timestamp>,
+    /// The ranks, exclusive to inclusive, between which its rows are only on the shelf.
+    shelved: Option<(Rank, Rank)>,
+    load: Load,
+    /// Its unfinished events that have been sorted so far.
+    pub depth: u64,
+    /// For findings; set once there is more than one event.
+    pub value: Option<Box<str>>,
+    pub failing: Option<Box<Blocker>>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Load {
+    #[default]
+    Idle,
+    Wanted,
+    Asked,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Gauge {
+    pub events: usize,
+    pub untried: usize,
+    pub bytes: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Lanes {
+    pub states: Map<Lane, LaneState>,
+    /// May also hold ranks that are no longer ready.
+    ready_ranks: BinaryHeap<Reverse<Rank>>,
+    sleepers: BTreeSet<(Timestamp, Lane)>,
+    /// Lanes that want rows from the shelf.
+    pub hungry: VecDeque<Lane>,
+    pub ready: Gauge,
+    pub behind: Gauge,
+    pub out: Gauge,
+    /// Events in memory that also have a row.
+    pub stored: usize,
+    /// The count of partitions that the lanes are sorted by.
+    pub layout: u32,
+    /// The next event has more partitions, and waits until every lane is empty.
+    pub at_barrier: bool,
+}
+
+impl Lanes {
+    fn gauge(&mut self, stage: Stage) -> &mut Gauge {
+        match stage {
+            Stage::Ready => &mut self.ready,
+            Stage::Behind => &mut self.behind,
+            Stage::Out => &mut self.out,
+        }
+    }
+
+    fn count_in(&mut self, slot: &Slot) {
+        self.stored += usize::from(slot.stored);
+        let gauge = self.gauge(slot.stage);
+        gauge.events += 1;
+        gauge.untried += usize::from(slot.row.tries.is_none());
+        gauge.bytes += slot.row.size;
+        if slot.stage == Stage::Ready {
+            self.ready_ranks.push(Reverse(slot.row.rank));
+        }
+    }
+
+    fn count_out(&mut self, slot: &Slot) {
+        self.stored -= usize::from(slot.stored);
+        let gauge = self.gauge(slot.stage);
+        gauge.events -= 1;
+        gauge.untried -= usize::from(slot.row.tries.is_none());
+        gauge.bytes -= slot.row.size;
+    }
+
+    pub fn next_wake(&self) -> Option<Timestamp> {
+        self.sleepers.first().map(|(at, _)| *at)
+    }
+
+    fn want_rows(&mut self, lane: Lane) {
+        let is_hungry = |state: &&mut LaneState| state.behind.is_empty() && state.shelved.is_some();
+        if let Some(state) = self.states.get_mut(&lane).filter(is_hungry).filter(|state| state.load == Load::Idle) {
+            state.load = Load::Wanted;
+            self.hungry.push_back(lane);
+        }
+    }
+}
+
+/// The rank just below `rank`, for reading from `rank` on.
+fn before(rank: Rank) -> Rank {
+    match rank.turn {
+        0 => Rank { seq: rank.seq.saturating_sub(1), turn: i64::MAX.unsigned_abs() },
+        turn => Rank { seq: rank.seq, turn: turn - 1 },
+    }
+}
+
+impl Track {
+    fn insert(&mut self, slot: Box<Slot>) {
+        self.lanes.count_in(&slot);
+        self.slots.insert(slot.row.rank, slot);
+    }
+
+    /// Takes an event out of memory, leaving its lane as it is.
+    pub fn remove(&mut self, rank: Rank) -> Option<Box<Slot>> {
+        let slot = self.slots.remove(&rank)?;
+        self.lanes.count_out(&slot);
+        Some(slot)
+    }
+
+    pub fn set_stage(&mut self, rank: Rank, stage: Stage) -> Option<&Slot> {
+        let slot = self.slots.get_mut(&rank)?;
+        self.lanes.count_out(slot);
+        slot.stage = stage;
+        self.lanes.count_in(slot);
+        Some(slot)
+    }
+
+    /// Puts an event at the back of its lane: in memory if it is the head or there is `room`, or else on the shelf.
+    pub fn join(&mut self, now: Timestamp, mut slot: Box<Slot>, order_by: &OrderBy, room: bool) {
+        let (rank, lane) = (slot.row.rank, slot.row.lane);
+        if lane == Lane::NONE {
+            slot.stage = Stage::Ready;
+            return self.insert(slot);
+        }
+        let state = self.lanes.states.entry(lane).or_default();
+        state.depth += 1;
+        let is_free = state.head.is_none() && !state.settling && state.shelved.is_none();
+        if is_free && slot.row.tries.is_none() {
+            state.head = Some(rank);
+            slot.stage = Stage::Ready;
+            return self.insert(slot);
+        }
+        if state.value.is_none() {
+            state.value = order_by.value(&slot.event).map(|value| value.chars().take(200).collect());
+        }
+        if state.shelved.is_none() && (room || is_free) {
+            state.behind.push_back(rank);
+            slot.stage = Stage::Behind;
+            self.insert(slot);
+            return self.advance(now, lane);
+        }
+        state.shelved = Some((state.shelved.map_or(before(rank), |(after, _)| after), rank));
+        if !slot.stored {
+            self.shelve(slot.row, slot.event);
+        }
+    }
+
+    /// Gives a lane that has no head its next one, if it may have one.
+    fn advance(&mut self, now: Timestamp, lane: Lane) {
+        let Some(state) = self.lanes.states.get_mut(&lane) else { return };
+        if state.head.is_some() || state.settling || state.asleep_until.is_some() {
+            return;
+        }
+        state.head = state.behind.pop_front();
+        match state.head {
+            Some(rank) => {
+                let tries = self.set_stage(rank, Stage::Ready).and_then(|slot| slot.row.tries.as_ref());
+                if tries.is_some_and(|tries| tries.retry_at > now)
+                    && let Some(slot) = self.remove(rank)
+                {
+                    self.sleep(&slot.row);
+                }
+            }
+            None if state.shelved.is_some() => self.lanes.want_rows(lane),
+            None => drop(self.lanes.states.remove(&lane)),
+        }
+    }
+
+    /// Empties a lane onto the shelf until its head's retry is due. The head has a row, and has left memory.
+    pub fn sleep(&mut self, head: &Row) {
+        let Some(tries) = &head.tries else { return };
+        let state = self.lanes.states.entry(head.lane).or_default();
+        let behind = std::mem::take(&mut state.behind);
+        let last = state.shelved.map(|(_, through)| through).or(behind.back().copied()).unwrap_or(head.rank);
+        state.shelved = Some((before(head.rank), last));
+        (state.head, state.load, state.asleep_until) = (None, Load::Idle, Some(tries.retry_at));
+        state.depth = state.depth.max(1);
+        state.failing = Some(Box::new(Blocker {
+            id: head.id.clone(),
+            value: String::new(),
+            attempts: tries.attempts,
+            tries: tries.count,
+            error: tries.error.chars().take(200).collect(),
+            waiting: 0,
+            since: head.since,
+        }));
+        self.lanes.sleepers.insert((tries.retry_at, head.lane));
+        for rank in behind {
+            if let Some(slot) = self.remove(rank).filter(|slot| !slot.stored) {
+                self.shelve(slot.row, slot.event);
+            }
+        }
+    }
+
+    pub fn wake_lanes(&mut self, now: Timestamp) {
+        while let Some(&(_, lane)) = self.lanes.sleepers.first().filter(|(at, _)| *at <= now) {
+            self.lanes.sleepers.pop_first();
+            if let Some(state) = self.lanes.states.get_mut(&lane) {
+                state.asleep_until = None;
+            }
+            self.advance(now, lane);
+        }
+    }
+
+    /// Takes a finished event out of its lane. After a `settlement` the next event waits for the commit, so that a
+    /// crash cannot bring this one back behind it. An event that a rule gave up would be given up again, and waiting
+    /// on each would leave a lane that is losing events no moment to deliver one.
+    pub fn leave_lane(&mut self, now: Timestamp, row: &Row, settlement: bool) {
+        let is_sorted = !row.timer && self.line.is_none_or(|sorted| row.rank <= sorted);
+        let Some(state) = self.lanes.states.get_mut(&row.lane).filter(|_| is_sorted) else { return };
+        state.depth = state.depth.saturating_sub(1);
+        let was_failing = state.failing.take_if(|failing| failing.id == row.id).is_some();
+        let woken = state.asleep_until.take_if(|_| was_failing);
+        let was_head = state.head.take_if(|head| *head == row.rank).is_some() || woken.is_some();
+        if let Ok(index) = state.behind.binary_search(&row.rank) {
+            state.behind.remove(index);
+        }
+        if settlement && was_head {
+            state.settling = true;
+            self.draft.frees.push(row.lane);
+            // The same request that commits the settlement can bring the next events.
+            self.lanes.want_rows(row.lane);
+        }
+        if let Some(at) = woken {
+            self.lanes.sleepers.remove(&(at, row.lane));
+        }
+        self.advance(now, row.lane);
+    }
+
+    pub fn free_lane(&mut self, now: Timestamp, lane: Lane) {
+        if let Some(state) = self.lanes.states.get_mut(&lane) {
+            state.settling = false;
+        }
+        self.advance(now, lane);
+    }
+
+    /// The read that a hungry lane wants, unless it has changed its mind.
+    pub fn lane_read(&mut self, lane: Lane, max: usize) -> Option<LaneRead> {
+        let state = self.lanes.states.get_mut(&lane).filter(|state| state.load == Load::Wanted)?;
+        let (after, through) = state.shelved?;
+        state.load = Load::Asked;
+        // What follows a head that may fail again would only go back to the shelf.
+        Some(LaneRead { lane, after, through, max: if state.failing.is_some() { 1 } else { max } })
+    }
+
+    /// Whether the lane still wants what `read` brings; it does not if it fell asleep meanwhile.
+    pub fn awaits(&self, read: &LaneRead) -> bool {
+        self.lanes.states.get(&read.lane).is_some_and(|state| state.load == Load::Asked)
+    }
+
+    /// Takes in a lane's rows, which were read up to the rank `loaded`.
+    pub fn load_lane(&mut self, now: Timestamp, lane: Lane, slots: Vec<Box<Slot>>, loaded: Rank) {
+        let Some(state) = self.lanes.states.get_mut(&lane) else { return };
+        state.load = Load::Idle;
+        state.shelved = state.shelved.map(|(_, through)| (loaded, through)).filter(|(after, through)| after < through);
+        state.behind.extend(slots.iter().map(|slot| slot.row.rank));
+        slots.into_iter().for_each(|slot| self.insert(slot));
+        self.advance(now, lane);
+    }
+
+    /// The ready event of lowest rank.
+    pub fn first_ready(&mut self) -> Option<&Slot> {
+        while let Some(&Reverse(rank)) = self.lanes.ready_ranks.peek() {
+            if let Some(slot) = self.slots.get(&rank).filter(|slot| slot.stage == Stage::Ready) {
+                return Some(slot);
+            }
+            self.lanes.ready_ranks.pop();
+        }
+        None
+    }
+}

@@ -1,0 +1,388 @@
+//! One subscription's delivery, as a state machine without I/O.
+
+mod adaptive;
+mod bound;
+mod breaker;
+mod delivery;
+mod failure;
+mod intake;
+mod lanes;
+mod locate;
+mod presence;
+mod rate;
+mod reading;
+mod report;
+mod shed;
+mod track;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use bound::{Admission, Size, admission};
+pub use delivery::{Handout, Ticket};
+pub use failure::Outcome;
+pub use locate::{Located, Position};
+pub use track::CommitPoint;
+
+use self::adaptive::AdaptiveLimit;
+use self::breaker::Breaker;
+use self::delivery::{Flight, Queued};
+use self::presence::Presence;
+use self::rate::RateLimit;
+use self::track::Track;
+use crate::feed::{Extent, Opening, Request};
+use crate::settings::{Mode, SubscriptionSettings};
+use crate::time::Timestamp;
+use crate::vitals::{CircuitState, Counters, FeedVitals, State};
+
+/// Fixed hashing keeps a seeded run the same every time; the keys are hashes or counters, not users' text.
+type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
+
+/// Names one of a dispatcher's feeds: its index in the order of [`Dispatcher::add_feed`].
+pub type FeedId = usize;
+
+/// What the dispatcher needs to know of a feed's topic.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TopicFacts {
+    /// `None` is forever.
+    pub retention: Option<Duration>,
+    pub partitions: u32,
+}
+
+/// What an operator, or the passing of time, has done to a subscription. The driver keeps it across restarts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
+pub struct Control {
+    pub paused: bool,
+    pub expired: bool,
+    pub orphaned: bool,
+    /// How long the consumer has been away.
+    pub away: Duration,
+}
+
+/// Decides what one subscription reads, delivers, retries and gives up.
+///
+/// # Driving it
+///
+/// 1. [`add_feed`](Self::add_feed) for each topic, and [`handle_attached`](Self::handle_attached) once the back end
+///    has opened the feed.
+/// 2. Pass in what happens, through the `handle_*` methods. `now` never runs backwards.
+/// 3. After each input, or several, call [`handle_time`](Self::handle_time), then [`poll_push`](Self::poll_push)
+///    until it gives nothing (or [`poll_pull`](Self::poll_pull) for each waiting pull), then
+///    [`poll_request`](Self::poll_request) until it gives nothing.
+/// 4. Answer each request with [`handle_response`](Self::handle_response), or with
+///    [`handle_detached`](Self::handle_detached) if it failed. Answer each push with
+///    [`handle_outcome`](Self::handle_outcome).
+/// 5. Sleep until the next input or [`next_deadline`](Self::next_deadline), whichever is first.
+pub struct Dispatcher {
+    rules: Rules,
+    mode: Mode,
+    paused: bool,
+    orphaned: bool,
+    draining: bool,
+    feeds: Vec<Feed>,
+    /// The feed that is asked first for the next event, so that none waits for another's backlog.
+    next_feed: FeedId,
+    flights: Map<Ticket, Flight>,
+    last_ticket: Ticket,
+    /// Requests in flight, plus events leased.
+    slots_taken: u32,
+    slots_changed_at: Timestamp,
+    bytes_in_flight: u64,
+    /// No lease runs out before this.
+    lease_check_at: Timestamp,
+    /// Halves of rejected batches, to go out before anything else.
+    halves: VecDeque<Vec<Queued>>,
+    /// The `max` of the latest pull, while its consumer is worth reading ahead for.
+    pull_size: usize,
+    last_pull_at: Timestamp,
+    pulls_waiting: bool,
+    breaker: Breaker,
+    adaptive: AdaptiveLimit,
+    rate: RateLimit,
+    presence: Presence,
+    held_until: Timestamp,
+    random: fastrand::Rng,
+    located: VecDeque<Located>,
+    counters: Counters,
+    last_success_at: Option<Timestamp>,
+    last_finished_at: Option<Timestamp>,
+    last_error: Option<String>,
+    last_filter_error: Option<String>,
+}
+
+/// All that decides whether a waiting event is kept.
+struct Rules {
+    settings: SubscriptionSettings,
+    expired: bool,
+    /// What was due by this time piled up while a `resume = "latest"` consumer was away.
+    skip_through: Option<Timestamp>,
+}
+
+struct Feed {
+    topic: Arc<str>,
+    facts: TopicFacts,
+    /// Counts attachments, so that an outcome from an earlier one is known to be stale.
+    generation: u64,
+    /// Pushes from earlier attachments that are still out. The feed waits for them, lest a key be in flight twice.
+    stale_pushes: usize,
+    track: Option<Track>,
+    /// What to report while it is detached.
+    last_known: Option<FeedVitals>,
+    hidden: bool,
+    parted: Parted,
+}
+
+/// How far the previous attachment's requests got.
+#[derive(Default)]
+struct Parted {
+    confirmed: u64,
+    is_writing: bool,
+}
+
+impl Dispatcher {
+    pub fn new(now: Timestamp, settings: SubscriptionSettings, mode: Mode, control: Control, seed: u64) -> Self {
+        Self {
+            mode,
+            paused: control.paused,
+            orphaned: control.orphaned,
+            draining: false,
+            feeds: Vec::new(),
+            next_feed: 0,
+            flights: Map::default(),
+            last_ticket: 0,
+            slots_taken: 0,
+            slots_changed_at: now,
+            bytes_in_flight: 0,
+            lease_check_at: Timestamp::MAX,
+            halves: VecDeque::new(),
+            pull_size: 0,
+            last_pull_at: now,
+            pulls_waiting: false,
+            breaker: Breaker::default(),
+            adaptive: AdaptiveLimit::default(),
+            rate: RateLimit::new(now),
+            presence: Presence::new(control.away),
+            held_until: Timestamp::MIN,
+            random: fastrand::Rng::with_seed(seed),
+            located: VecDeque::new(),
+            counters: Counters::default(),
+            last_success_at: None,
+            last_finished_at: None,
+            last_error: None,
+            last_filter_error: None,
+            rules: Rules { settings, expired: control.expired, skip_through: None },
+        }
+    }
+
+    pub fn settings(&self) -> &SubscriptionSettings {
+        &self.rules.settings
+    }
+
+    /// Applies new settings. If it returns true they sort or filter events differently, and every feed must be
+    /// attached afresh.
+    pub fn configure(&mut self, settings: SubscriptionSettings, mode: Mode) -> bool {
+        let old = std::mem::replace(&mut self.rules.settings, settings);
+        let new = &self.rules.settings;
+        if mode != self.mode || new.target != old.target || new.breaker_threshold == 0 {
+            self.breaker = Breaker::default();
+            self.held_until = Timestamp::MIN;
+        }
+        self.breaker.shorten_wait(old.breaker_reset.saturating_sub(new.breaker_reset));
+        self.mode = mode;
+        let resort = new.order_by != old.order_by || new.filter != old.filter;
+        self.review_deadlines();
+        resort
+    }
+
+    pub fn add_feed(&mut self, topic: &str) -> FeedId {
+        let facts = TopicFacts::default();
+        self.feeds.push(Feed {
+            topic: topic.into(),
+            facts,
+            generation: 0,
+            stale_pushes: 0,
+            track: None,
+            last_known: None,
+            hidden: false,
+            parted: Parted::default(),
+        });
+        self.feeds.len() - 1
+    }
+
+    /// Leaves a detached feed out of the ledger, or brings it back.
+    pub fn set_hidden(&mut self, feed: FeedId, hidden: bool) {
+        self.feeds[feed].hidden = hidden;
+    }
+
+    pub fn handle_topic_facts(&mut self, feed: FeedId, facts: TopicFacts) {
+        let feed = &mut self.feeds[feed];
+        feed.facts = facts;
+        if let Some(track) = feed.track.as_mut().filter(|track| track.facts != facts) {
+            track.facts = facts;
+            track.review_deadlines();
+        }
+    }
+
+    pub fn handle_attached(&mut self, now: Timestamp, feed: FeedId, opening: Opening) {
+        self.handle_detached(now, feed);
+        let feed = &mut self.feeds[feed];
+        feed.track = Some(Track::new(feed.topic.clone(), feed.facts, opening));
+    }
+
+    /// Detaches a feed that has no request in flight, and returns its last changes. The driver writes them and
+    /// reports to [`Self::handle_parted`].
+    pub fn part(&mut self, now: Timestamp, id: FeedId) -> Request {
+        let track = self.feeds[id].track.as_mut();
+        let request = track.map(|track| std::mem::take(&mut track.draft.request)).unwrap_or_default();
+        self.handle_detached(now, id);
+        self.feeds[id].parted.is_writing = true;
+        request
+    }
+
+    pub fn handle_parted(&mut self, id: FeedId, written: bool) {
+        let parted = &mut self.feeds[id].parted;
+        parted.is_writing = false;
+        parted.confirmed += u64::from(written);
+    }
+
+    /// Forgets all that was in memory. The feed's receipts become stale, and its unconfirmed changes are dropped.
+    pub fn handle_detached(&mut self, now: Timestamp, id: FeedId) {
+        let feed = &mut self.feeds[id];
+        let Some(track) = feed.track.take() else { return };
+        feed.last_known = Some(track.vitals(now, &self.rules).detached());
+        feed.parted = Parted { confirmed: track.confirmed, is_writing: false };
+        feed.generation += 1;
+        self.located.extend(track.abandon_searches());
+        self.abandon_flights(now, id);
+        // Whatever is replayed from here on was asked for.
+        self.rules.skip_through = None;
+    }
+
+    pub fn handle_extent(&mut self, feed: FeedId, extent: Extent) {
+        if let Some(track) = &mut self.feeds[feed].track {
+            track.set_extent(extent);
+        }
+    }
+
+    /// Asks for a request even if there is nothing to write or read, to learn the feed's standing. Once `point` has
+    /// passed, the ledger shows whatever the back end did before this call.
+    pub fn refresh(&mut self, id: FeedId, point: &mut CommitPoint) {
+        let feed = &mut self.feeds[id];
+        if let Some(track) = &mut feed.track {
+            track.stale = true;
+            point.include(id, feed.generation, track.next_request_number());
+        }
+    }
+
+    /// Whether the changes up to `point` are durable; `None` if a feed failed first and they may never be.
+    pub fn has_passed(&self, point: &CommitPoint) -> Option<bool> {
+        point.requests().try_fold(true, |passed, (id, generation, number)| {
+            let feed = &self.feeds[id];
+            let is_durable = match feed.generation - generation {
+                0 => feed.track.as_ref()?.confirmed >= number,
+                1 if feed.parted.confirmed >= number => true,
+                1 if feed.parted.is_writing => false,
+                _ => return None,
+            };
+            Some(passed && is_durable)
+        })
+    }
+
+    /// Acts on all that has come due.
+    pub fn handle_time(&mut self, now: Timestamp) {
+        self.watch_presence(now);
+        self.expire_leases(now);
+        self.dissolve_idle_halves(now);
+        for track in tracks(&mut self.feeds) {
+            track.wake_lanes(now);
+            track.sweep(now, &self.rules);
+        }
+        self.enforce_bound(now);
+    }
+
+    /// When to call [`Self::handle_time`] if nothing else happens first.
+    pub fn next_deadline(&self, now: Timestamp) -> Option<Timestamp> {
+        let tracks = self.feeds.iter().filter_map(|feed| feed.track.as_ref());
+        let feeds = tracks.map(|track| track.next_deadline(&self.rules)).min();
+        let gates = [Some(self.held_until), self.breaker.probe_at(), self.rate_opens_at()];
+        let gates = gates.into_iter().flatten().filter(|at| *at > now);
+        let others = [feeds, Some(self.lease_check_at), self.expires_at()].into_iter().flatten();
+        gates.chain(others).min().filter(|at| *at < Timestamp::MAX)
+    }
+
+    pub fn control(&self, now: Timestamp) -> Control {
+        let away = self.presence.away(now);
+        Control { paused: self.paused, expired: self.rules.expired, orphaned: self.orphaned, away }
+    }
+
+    /// Takes over what an earlier owner left.
+    pub fn adopt(&mut self, control: Control) {
+        (self.paused, self.rules.expired) = (control.paused, control.expired);
+        self.presence = Presence::new(control.away);
+        self.review_deadlines();
+    }
+
+    pub fn pause(&mut self) {
+        self.paused = true;
+    }
+
+    /// Ends a pause or an expiry, and lets an open breaker probe at once.
+    pub fn resume(&mut self, now: Timestamp) {
+        self.paused = false;
+        if std::mem::take(&mut self.rules.expired) {
+            self.presence = Presence::new(Duration::ZERO);
+        }
+        self.held_until = Timestamp::MIN;
+        self.breaker.probe_now(now);
+    }
+
+    pub fn set_orphaned(&mut self, orphaned: bool) {
+        self.orphaned = orphaned;
+    }
+
+    /// While draining it hands out nothing. What is in flight can still be settled.
+    pub fn set_draining(&mut self, draining: bool) {
+        self.draining = draining;
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    pub fn state(&self) -> State {
+        if self.orphaned {
+            State::Orphaned
+        } else if self.rules.expired {
+            State::Expired
+        } else if self.paused {
+            State::Paused
+        } else if self.feeds.iter().all(|feed| feed.track.is_none()) {
+            State::Waiting
+        } else {
+            State::Active
+        }
+    }
+
+    pub fn circuit_state(&self, now: Timestamp) -> CircuitState {
+        self.breaker.state(now)
+    }
+
+    /// Events that are with a consumer.
+    pub fn in_flight(&self) -> usize {
+        self.flights.len()
+    }
+
+    fn is_delivering(&self) -> bool {
+        !self.draining && self.state() == State::Active
+    }
+
+    fn review_deadlines(&mut self) {
+        tracks(&mut self.feeds).for_each(Track::review_deadlines);
+    }
+}
+
+fn tracks(feeds: &mut [Feed]) -> impl Iterator<Item = &mut Track> {
+    feeds.iter_mut().filter_map(|feed| feed.track.as_mut())
+}

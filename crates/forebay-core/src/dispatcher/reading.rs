@@ -1,0 +1,206 @@
+//! What to ask the back end for. Nothing is read for its own sake: only for a consumer that has room, or because a
+//! rule must see the events now.
+
+use super::lanes::{LANES_MAX, WINDOW_BYTES_MAX};
+use super::track::Track;
+use super::{Dispatcher, FeedId, Rules};
+use crate::feed::{LaneRead, Reads, Request, Seq};
+use crate::order::OrderBy;
+use crate::settings::{Mode, Overflow};
+use crate::time::Timestamp;
+use crate::vitals::CircuitState;
+
+/// Events at a time when reading for a rule, or past keys that are busy.
+pub(super) const BULK_READ: usize = 1000;
+const READ_AHEAD_MAX: usize = 20_000;
+const LANE_READ_MAX: usize = 64;
+
+/// What the consumer could take from one feed.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Demand {
+    /// How many ready events to keep.
+    pub ahead: usize,
+    /// How many it could take this instant.
+    pub now: usize,
+}
+
+/// What a request asked for, to make sense of its response.
+#[derive(Default)]
+pub(super) struct Asked {
+    pub lanes: Vec<LaneRead>,
+    /// Whether it reads for the consumer, and if so whether past a full window.
+    pub fill: Option<Fill>,
+    /// How many events from the log were asked for in order to be kept in memory.
+    pub keep: usize,
+    pub queue: bool,
+    pub oldest: usize,
+    pub timers: usize,
+    pub searches: usize,
+    /// Where the log was known to end.
+    pub end: Seq,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fill {
+    Near,
+    Far,
+}
+
+impl Dispatcher {
+    /// The next request for a feed that has none in flight.
+    pub fn poll_request(&mut self, now: Timestamp) -> Option<(FeedId, Request)> {
+        let over_bound = self.rules.settings.overflow == Overflow::DropNewest && self.excess() > 0;
+        (0..self.feeds.len()).find_map(|id| {
+            let demand = self.demand(now, id);
+            let track = self.feeds[id].track.as_mut().filter(|track| track.sent.is_none())?;
+            Some((id, track.request(now, &self.rules, demand, over_bound)?))
+        })
+    }
+
+    /// Whether news of more events could change anything. If not, the driver need only pass it in before a report.
+    pub fn awaits_events(&self, now: Timestamp, id: FeedId) -> bool {
+        let settings = &self.rules.settings;
+        let is_bounded = settings.max_backlog.or(settings.max_backlog_bytes).is_some();
+        self.feeds[id].track.as_ref().is_some_and(|track| {
+            let is_fed = track.is_readable() && track.standing.oldest_unread.is_some();
+            !is_fed || is_bounded || self.demand(now, id).ahead > 0
+        })
+    }
+
+    /// Whether a request in flight may make events ready. `soon` leaves out a search past busy keys, which can be long.
+    pub fn expects_events(&self, soon: bool) -> bool {
+        let mut tracks = self.feeds.iter().filter_map(|feed| feed.track.as_ref());
+        tracks.any(|track| {
+            let Some((draft, asked)) = &track.sent else { return false };
+            let filling = asked.fill == Some(Fill::Near) || !asked.lanes.is_empty();
+            let more_to_do = track.is_readable() || track.line.is_some() || !track.lanes.hungry.is_empty();
+            let freeing = !draft.frees.is_empty() || !track.draft.frees.is_empty();
+            filling || (!soon && (more_to_do || freeing || asked.timers > 0))
+        })
+    }
+
+    pub(super) fn demand(&self, now: Timestamp, id: FeedId) -> Demand {
+        let Some(track) = self.feeds[id].track.as_ref().filter(|_| self.is_delivering()) else {
+            return Demand::default();
+        };
+        let settings = &self.rules.settings;
+        let limit = self.concurrency() as usize;
+        let free = limit.saturating_sub(self.slots_taken as usize);
+        let (appetite, at_once) = match self.mode {
+            Mode::Pull if self.pull_size == 0 => return Demand::default(),
+            Mode::Pull => (self.pull_size.min(limit), self.pull_size.min(free)),
+            Mode::Push | Mode::Handler => (limit * self.push_batch(), free * self.push_batch()),
+        };
+        let ahead = (2 * appetite.max(track.recent_handouts)).max(settings.batch_size as usize).min(READ_AHEAD_MAX);
+        let is_closed = self.breaker.state(now) == CircuitState::Closed;
+        Demand { ahead, now: if is_closed { at_once.min(ahead) } else { 1 } }
+    }
+}
+
+impl Track {
+    fn request(&mut self, now: Timestamp, rules: &Rules, demand: Demand, over_bound: bool) -> Option<Request> {
+        let mut reads = Reads::default();
+        let mut asked = Asked::default();
+        self.plan_fill(rules, demand, &mut reads, &mut asked);
+        self.plan_lanes(demand, &mut reads);
+        if self.is_readable() && (over_bound || self.must_see_all(rules)) {
+            reads.log = reads.log.max(BULK_READ);
+        }
+        if self.standing.next_timer.is_some_and(|due| due <= now) {
+            (reads.timers, reads.timers_until) = (BULK_READ, now);
+        }
+        self.plan_shedding(now, rules, &mut reads, &mut asked);
+        if self.catch_up_to.is_none() || !self.is_readable() {
+            reads.find = self.searches.iter().map(|search| search.id.clone()).collect();
+        }
+        if reads.is_empty() && self.draft.request.changes.is_empty() && !self.stale {
+            return None;
+        }
+        (self.stale, self.recent_handouts) = (false, 0);
+        (asked.oldest, asked.timers, asked.searches) = (reads.oldest, reads.timers, reads.find.len());
+        (asked.queue, asked.end) = (reads.queue > 0, self.extent.end.seq);
+        asked.lanes.clone_from(&reads.lanes);
+        let mut draft = std::mem::take(&mut self.draft);
+        let request = Request { reads, ..std::mem::take(&mut draft.request) };
+        self.sent = Some((draft, asked));
+        Some(request)
+    }
+
+    /// A filter runs ahead of the consumer, and a delayed event must be found to be counted and timed.
+    fn must_see_all(&self, rules: &Rules) -> bool {
+        rules.settings.filter.is_some()
+            || self.extent.last_delayed >= self.standing.cursor.seq
+            || self.catch_up_to.is_some()
+    }
+
+    pub fn has_room_for_heads(&self, demand: Demand) -> bool {
+        let lanes = &self.lanes;
+        lanes.ready.events < 4 * demand.ahead && lanes.ready.bytes < WINDOW_BYTES_MAX && lanes.states.len() < LANES_MAX
+    }
+
+    /// How many more events may wait in memory behind others.
+    pub fn room_behind(&self, demand: Demand) -> usize {
+        let behind = self.lanes.behind;
+        let limit = (8 * demand.ahead).clamp(BULK_READ, READ_AHEAD_MAX);
+        if behind.bytes < WINDOW_BYTES_MAX { limit.saturating_sub(behind.events) } else { 0 }
+    }
+
+    fn plan_fill(&mut self, rules: &Rules, demand: Demand, reads: &mut Reads, asked: &mut Asked) {
+        self.lanes.at_barrier &= !self.lanes.states.is_empty();
+        // Counting only untried events gives a breaker's probe one to choose.
+        let missing = demand.ahead.saturating_sub(self.lanes.ready.untried);
+        let has_more = self.line.is_some() || self.is_readable();
+        if missing == 0 || !has_more || self.lanes.at_barrier || !self.has_room_for_heads(demand) {
+            return;
+        }
+        let room = self.room_behind(demand);
+        let count = if room > 0 {
+            asked.fill = Some(Fill::Near);
+            missing.max(rules.settings.batch_size as usize)
+        } else if self.is_starving(rules, demand) {
+            asked.fill = Some(Fill::Far);
+            BULK_READ
+        } else {
+            return;
+        };
+        match self.line {
+            Some(sorted) => (reads.queue, reads.queue_after) = (count, sorted),
+            None => (reads.log, asked.keep) = (count, count),
+        }
+    }
+
+    /// Whether the consumer has room that the known lanes cannot fill, and another lane may lie further on.
+    fn is_starving(&self, rules: &Rules, demand: Demand) -> bool {
+        let lanes_possible = match rules.settings.order_by {
+            OrderBy::Topic => 1,
+            OrderBy::Partition => self.facts.partitions.max(self.lanes.layout).max(1) as usize,
+            _ => usize::MAX,
+        };
+        let supply = self.lanes.ready.events + self.draft.frees.len().max(self.lanes.hungry.len());
+        supply < demand.now && self.lanes.states.len() < lanes_possible
+    }
+
+    fn plan_lanes(&mut self, demand: Demand, reads: &mut Reads) {
+        let ready = self.lanes.ready;
+        if ready.events - ready.untried >= demand.ahead || ready.events >= 8 * demand.ahead {
+            return;
+        }
+        let count = self.lanes.hungry.len().min(demand.ahead);
+        if count == 0 || ready.bytes >= 2 * WINDOW_BYTES_MAX {
+            return;
+        }
+        let each = (self.room_behind(demand) / count).clamp(1, LANE_READ_MAX);
+        while reads.lanes.len() < count
+            && let Some(lane) = self.lanes.hungry.pop_front()
+        {
+            reads.lanes.extend(self.lane_read(lane, each));
+        }
+    }
+
+    /// When this feed next has something to do by the clock alone.
+    pub fn next_deadline(&self, rules: &Rules) -> Timestamp {
+        let needs_request = [self.standing.next_timer, self.next_shedding_read(rules)];
+        let needs_request = needs_request.into_iter().flatten().filter(|_| self.sent.is_none());
+        needs_request.chain(self.lanes.next_wake()).fold(self.shedding.sweep_at, Timestamp::min)
+    }
+}

@@ -1,0 +1,202 @@
+//! The state of one attached feed: what is in memory, and the changes on their way to the back end.
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::sync::Arc;
+
+use super::lanes::Lanes;
+use super::locate::Search;
+use super::reading::Asked;
+use super::shed::Shedding;
+use super::{FeedId, TopicFacts};
+use crate::event::Event;
+use crate::feed::{Change, DeadLetter, Entry, Extent, Holding, Lane, Opening, Place, Rank, Request, Row, Standing};
+use crate::ledger::{Fate, Loss, Losses};
+use crate::time::Timestamp;
+
+/// A point in the stream of changes, to ask later whether all before it is durable.
+#[derive(Clone, Debug, Default)]
+pub struct CommitPoint(Vec<(FeedId, u64, u64)>);
+
+impl CommitPoint {
+    pub(super) fn include(&mut self, feed: FeedId, generation: u64, request: u64) {
+        if !self.0.contains(&(feed, generation, request)) {
+            self.0.push((feed, generation, request));
+        }
+    }
+
+    pub(super) fn requests(&self) -> impl Iterator<Item = (FeedId, u64, u64)> {
+        self.0.iter().copied()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// Free to go out.
+    Ready,
+    /// Behind another event of its lane.
+    Behind,
+    /// With a consumer, or in half of a rejected batch.
+    Out,
+}
+
+/// An unfinished event in memory.
+pub(super) struct Slot {
+    pub row: Row,
+    pub event: Arc<Event>,
+    /// Whether the shelf has its row.
+    pub stored: bool,
+    pub stage: Stage,
+}
+
+/// The changes of one request, and what follows once they are durable.
+#[derive(Default)]
+pub(super) struct Draft {
+    pub request: Request,
+    /// Lanes whose next event waits for this commit.
+    pub frees: Vec<Lane>,
+    /// Finished events, which the ledger still shows as they were.
+    pub finished: Holding,
+    /// The least `since` of the rows that it adds to the queue.
+    pub oldest_shelved: Option<Timestamp>,
+    /// Rows that it changes or deletes, of which an earlier request's reads may return stale copies.
+    pub touched: HashSet<Rank, foldhash::fast::FixedState>,
+}
+
+pub(super) struct Track {
+    pub topic: Arc<str>,
+    pub facts: TopicFacts,
+    pub extent: Extent,
+    pub standing: Standing,
+    pub losses: Losses,
+    /// Every unfinished event that has been read, in memory or on the shelf.
+    pub holding: Holding,
+    pub slots: BTreeMap<Rank, Box<Slot>>,
+    pub lanes: Lanes,
+    /// The highest rank given out.
+    pub top: Rank,
+    /// While set, the rows ranked after it have yet to be sorted into lanes, and new events queue behind them.
+    pub line: Option<Rank>,
+    /// A timer is due, and may join the queue once all that was published before this time has been read.
+    pub catch_up_to: Option<Timestamp>,
+    pub shedding: Shedding,
+    pub searches: VecDeque<Search>,
+    pub draft: Draft,
+    /// The request in flight.
+    pub sent: Option<(Draft, Asked)>,
+    /// How many requests have been answered.
+    pub confirmed: u64,
+    /// The standing is out of date.
+    pub stale: bool,
+    /// Events handed out since the last request, which is how many the next one must replace.
+    pub recent_handouts: usize,
+}
+
+impl Track {
+    pub fn new(topic: Arc<str>, facts: TopicFacts, mut opening: Opening) -> Self {
+        let last_read = Rank::of(opening.standing.cursor.seq.saturating_sub(1));
+        Self {
+            topic,
+            facts,
+            extent: opening.extent,
+            losses: opening.standing.losses.take().unwrap_or_default(),
+            holding: opening.standing.added,
+            standing: opening.standing,
+            slots: BTreeMap::new(),
+            lanes: Lanes::default(),
+            top: opening.last_rank.unwrap_or_default().max(last_read),
+            line: opening.last_rank.map(|_| Rank::default()),
+            catch_up_to: None,
+            shedding: Shedding::default(),
+            searches: VecDeque::new(),
+            draft: Draft::default(),
+            sent: None,
+            confirmed: 0,
+            stale: false,
+            recent_handouts: 0,
+        }
+    }
+
+    pub fn set_extent(&mut self, extent: Extent) {
+        let first_unread = self.standing.oldest_unread.is_none() && extent.end.seq > self.extent.end.seq;
+        self.stale |= first_unread || extent.revision != self.extent.revision;
+        self.extent = extent;
+    }
+
+    pub fn unread(&self) -> u64 {
+        self.extent.end.seq.saturating_sub(self.standing.cursor.seq)
+    }
+
+    pub fn unread_bytes(&self) -> u64 {
+        if self.unread() == 0 { 0 } else { self.extent.end.bytes.saturating_sub(self.standing.cursor.bytes) }
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.extent.readable > self.standing.cursor.seq
+    }
+
+    /// The number of the request that will carry a change made now.
+    pub fn next_request_number(&self) -> u64 {
+        self.confirmed + 1 + u64::from(self.sent.is_some())
+    }
+
+    /// The unsent changes, then those in flight.
+    pub fn drafts(&self) -> impl Iterator<Item = &Draft> {
+        std::iter::once(&self.draft).chain(self.sent.as_ref().map(|(draft, _)| draft))
+    }
+
+    pub fn oldest_shelved(&self) -> Option<Timestamp> {
+        self.drafts().filter_map(|draft| draft.oldest_shelved).chain(self.standing.oldest_shelved).min()
+    }
+
+    /// Gives an open event a row.
+    pub fn shelve(&mut self, row: Row, event: Arc<Event>) {
+        self.note_row(&row);
+        self.draft.request.changes.push(Change::Shelve(Box::new(Entry { row, event })));
+    }
+
+    pub fn rewrite(&mut self, from: Rank, row: Row) {
+        self.note_row(&row);
+        self.draft.touched.insert(from);
+        self.draft.request.changes.push(Change::Rewrite { from, row: Box::new(row) });
+    }
+
+    fn note_row(&mut self, row: &Row) {
+        if !row.timer {
+            self.draft.oldest_shelved = Some(self.draft.oldest_shelved.map_or(row.since, |since| since.min(row.since)));
+        }
+    }
+
+    /// Takes an event, already out of memory, off the backlog.
+    pub fn finish(&mut self, now: Timestamp, row: &Row, stored: bool, fate: Fate) {
+        let place = self.release_row(row, stored);
+        self.draft.request.changes.push(Change::Finish { place, fate });
+        if let Fate::Lost(reason) = fate {
+            let losses = &mut self.draft.request.losses;
+            if let Some(run) = losses.iter_mut().find(|run| run.reason == reason) {
+                (run.count, run.last_id, run.at) = (run.count + 1, row.id.clone(), now);
+            } else {
+                let (topic, first_id, last_id) = (self.topic.to_string(), row.id.clone(), row.id.clone());
+                losses.push(Loss { topic, reason, count: 1, first_id, last_id, at: now });
+            }
+        }
+    }
+
+    pub fn bury(&mut self, row: &Row, stored: bool, letter: DeadLetter) {
+        let place = self.release_row(row, stored);
+        self.draft.request.changes.push(Change::Bury { place, letter: Box::new(letter) });
+    }
+
+    fn release_row(&mut self, row: &Row, stored: bool) -> Place {
+        self.holding.remove(row);
+        self.draft.finished.add(row);
+        if stored {
+            self.draft.touched.insert(row.rank);
+        }
+        Place { seq: row.seq, copy: row.copy, row: stored.then_some(row.rank) }
+    }
+
+    /// Shows a finished event as `pending` until its commit, since it was in flight.
+    pub fn count_as_settling(&mut self, row: &Row) {
+        self.draft.finished.tried += u64::from(row.tries.is_none());
+    }
+}
