@@ -1,10 +1,43 @@
 //! `forebay serve`.
 
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
 use super::CommandResult;
+use super::logging::LogArgs;
+use super::server::{Server, Signals};
+use crate::config::{ConfigError, Loaded, Sources, parse_listen};
 
 #[derive(Debug, clap::Args)]
-pub struct ServeArgs {}
+pub struct ServeArgs {
+    #[command(flatten)]
+    sources: Sources,
+    /// The embedded store's folder [default: forebay-data]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// The address and port to listen on; port 0 takes a free one [default: 127.0.0.1:4710]
+    #[arg(long, value_name = "ADDR", value_parser = parse_listen)]
+    listen: Option<SocketAddr>,
+    #[command(flatten)]
+    log: LogArgs,
+}
 
-pub async fn cmd_serve(_args: ServeArgs) -> CommandResult {
-    todo!()
+impl ServeArgs {
+    /// The files, with the flags on top.
+    fn load(&self) -> Result<Loaded, ConfigError> {
+        let mut loaded = self.sources.load()?;
+        loaded.server.listen = self.listen.unwrap_or(loaded.server.listen);
+        if let Some(data_dir) = &self.data_dir {
+            loaded.server.data_dir.clone_from(data_dir);
+        }
+        loaded.check_exposure()?;
+        Ok(loaded)
+    }
+}
+
+pub async fn cmd_serve(args: ServeArgs) -> CommandResult {
+    args.log.start()?;
+    let signals = Signals::listen()?;
+    let server = Server::start(&args.load()?).await?;
+    server.run(signals, || args.load()).await
 }

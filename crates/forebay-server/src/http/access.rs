@@ -1,0 +1,290 @@
+//! Who may do what: tokens and their scopes, other sites' pages, foreign host names, and push targets.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use globset::{GlobBuilder, GlobSet};
+use http::header::{AUTHORIZATION, HOST, ORIGIN};
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+use url::Url;
+
+use super::Problem;
+use crate::config::{Loaded, Token};
+
+const FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
+const FETCH_DEST: HeaderName = HeaderName::from_static("sec-fetch-dest");
+
+/// What a route asks of a token, once the server has any. `admin` reaches everything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Public,
+    AnyToken,
+    /// `publish` covers the topic in the path.
+    Publish,
+    /// `consume` covers the subscription in the path.
+    Consume,
+    ConsumeOrMonitor,
+    Monitor,
+    Admin,
+}
+
+impl Access {
+    pub(super) fn scopes(self) -> &'static str {
+        match self {
+            Self::Public => "nothing",
+            Self::AnyToken => "any scope",
+            Self::Publish => "`publish`",
+            Self::Consume => "`consume`",
+            Self::ConsumeOrMonitor => "`consume` or `monitor`",
+            Self::Monitor => "`monitor`",
+            Self::Admin => "`admin`",
+        }
+    }
+}
+
+/// The part of the configuration that requests are held to. A reload replaces it whole.
+pub struct Policy {
+    grants: Vec<Grant>,
+    hosts: GlobSet,
+    targets: Option<GlobSet>,
+    /// Where the files that a request names must be.
+    pub(super) base_dir: PathBuf,
+}
+
+pub struct Grant {
+    name: String,
+    /// Digests are all of one length, so comparing them gives away nothing of the secret's.
+    digest: [u8; 32],
+    publish: GlobSet,
+    consume: GlobSet,
+    monitor: bool,
+    admin: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Caller<'a> {
+    /// The server has no tokens.
+    Anyone,
+    Holder(&'a Grant),
+    WithoutToken,
+    WithWrongToken,
+}
+
+impl Grant {
+    fn new(name: &str, token: &Token) -> Result<Self, String> {
+        Ok(Self {
+            name: name.into(),
+            digest: Sha256::digest(token.secret.expose()).into(),
+            publish: globs(&token.publish, false)?,
+            consume: globs(&token.consume, false)?,
+            monitor: token.monitor,
+            admin: token.admin,
+        })
+    }
+
+    fn reaches(&self, access: Access, name: &str) -> bool {
+        match access {
+            _ if self.admin => true,
+            Access::Public | Access::AnyToken => true,
+            Access::Publish => self.publish.is_match(name),
+            Access::Consume => self.consume.is_match(name),
+            Access::ConsumeOrMonitor => self.monitor || self.consume.is_match(name),
+            Access::Monitor => self.monitor,
+            Access::Admin => false,
+        }
+    }
+}
+
+fn globs(patterns: &[String], any_case: bool) -> Result<GlobSet, String> {
+    let mut set = GlobSet::builder();
+    for pattern in patterns {
+        set.add(GlobBuilder::new(pattern).case_insensitive(any_case).build().map_err(|error| error.to_string())?);
+    }
+    set.build().map_err(|error| error.to_string())
+}
+
+impl Caller<'_> {
+    /// `name` is the topic or subscription in the path.
+    pub fn check(self, access: Access, name: &str) -> Result<(), Problem> {
+        let unauthorized = |detail| Err(Problem::new(StatusCode::UNAUTHORIZED, detail));
+        match self {
+            _ if access == Access::Public => Ok(()),
+            Self::Anyone => Ok(()),
+            Self::Holder(grant) if grant.reaches(access, name) => Ok(()),
+            Self::Holder(grant) => {
+                let is_by_name = matches!(access, Access::Publish | Access::Consume | Access::ConsumeOrMonitor);
+                let on = if is_by_name { format!(" for {name}") } else { String::new() };
+                Err(Problem::forbidden(format!("the token {} does not have {}{on}", grant.name, access.scopes())))
+            }
+            Self::WithoutToken => unauthorized("this server needs a token: send Authorization: Bearer SECRET"),
+            Self::WithWrongToken => unauthorized("the token is not one of this server's"),
+        }
+    }
+}
+
+impl Policy {
+    pub fn new(loaded: &Loaded) -> Result<Self, String> {
+        let server = &loaded.server;
+        let mut hosts = vec!["localhost".to_owned(), "*.localhost".to_owned()];
+        hosts.extend(server.allowed_hosts.iter().map(|host| without_port(host).to_owned()));
+        hosts.extend(server.advertise.iter().filter_map(|url| Some(Url::parse(url).ok()?.domain()?.to_owned())));
+        Ok(Self {
+            grants: loaded.tokens.iter().map(|(name, token)| Grant::new(name, token)).collect::<Result<_, _>>()?,
+            hosts: globs(&hosts, true).map_err(|error| format!("allowed_hosts: {error}"))?,
+            targets: server.allowed_targets.as_deref().map(|targets| globs(targets, true)).transpose()?,
+            base_dir: loaded.base_dir.clone(),
+        })
+    }
+
+    /// Turns away what a browser was tricked into sending, and says who is calling.
+    pub fn admit(&self, head: &Parts, access: Access) -> Result<Caller<'_>, Problem> {
+        let headers = &head.headers;
+        // A link from another site may open the console.
+        let opens_page = access == Access::Public
+            && head.method == Method::GET
+            && headers.get(FETCH_DEST).is_some_and(|destination| destination == "document");
+        if is_from_another_site(headers) && !opens_page {
+            return Err(Problem::forbidden("requests from another site's page are refused"));
+        }
+        if let Some(host) = headers.get(HOST).filter(|_| self.grants.is_empty()) {
+            self.check_host(host)?;
+        }
+        Ok(self.caller(headers))
+    }
+
+    pub fn caller(&self, headers: &HeaderMap) -> Caller<'_> {
+        if self.grants.is_empty() {
+            return Caller::Anyone;
+        }
+        let Some(secret) = headers.get(AUTHORIZATION).and_then(bearer) else { return Caller::WithoutToken };
+        let digest: [u8; 32] = Sha256::digest(secret).into();
+        self.grants.iter().fold(Caller::WithWrongToken, |caller, grant| {
+            if grant.digest.ct_eq(&digest).into() { Caller::Holder(grant) } else { caller }
+        })
+    }
+
+    /// A page can point its own name at this address, and would then count as the same site.
+    fn check_host(&self, host: &HeaderValue) -> Result<(), Problem> {
+        let host = String::from_utf8_lossy(host.as_bytes());
+        let name = without_port(&host);
+        if name.parse::<IpAddr>().is_ok() || self.hosts.is_match(name.trim_end_matches('.')) {
+            return Ok(());
+        }
+        Err(Problem::forbidden(format!(
+            "a server without tokens does not answer to the name {name}; add it to allowed_hosts in [server]"
+        )))
+    }
+
+    /// Holds the target of a subscription that is made over HTTP to `allowed_targets`.
+    pub(super) fn check_target(&self, target: &str) -> Result<(), Problem> {
+        let Some(allowed) = &self.targets else { return Ok(()) };
+        let refusal = |cause| Problem::unprocessable(format!("target: {cause}"));
+        // The same parser as the push client's, so the host that is checked is the one that is called.
+        let url = Url::parse(target).map_err(|error| refusal(format!("not a URL: {error}")))?;
+        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let with_port = url.port_or_known_default().filter(|_| !host.contains(':')).map(|port| format!("{host}:{port}"));
+        if allowed.is_match(host) || with_port.is_some_and(|with_port| allowed.is_match(with_port)) {
+            return Ok(());
+        }
+        Err(refusal(format!("the host {host} is not among the server's allowed_targets")))
+    }
+}
+
+fn bearer(authorization: &HeaderValue) -> Option<&str> {
+    let (scheme, secret) = authorization.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| secret.trim())
+}
+
+fn without_port(host: &str) -> &str {
+    match host.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+        Some((ipv6, _)) => ipv6,
+        None => host.split_once(':').map_or(host, |(name, _)| name),
+    }
+}
+
+/// The browser's own word comes first, since a proxy may have changed `Host`. Programs send neither header.
+fn is_from_another_site(headers: &HeaderMap) -> bool {
+    if let Some(site) = headers.get(FETCH_SITE) {
+        return site != "same-origin" && site != "none";
+    }
+    headers.get(ORIGIN).is_some_and(|origin| {
+        let authority = origin.to_str().ok().and_then(|origin| origin.split_once("://"));
+        let host = headers.get(HOST).and_then(|host| host.to_str().ok());
+        !authority.zip(host).is_some_and(|((_, authority), host)| authority.eq_ignore_ascii_case(host))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Draft;
+
+    fn policy(change: impl FnOnce(&mut Loaded)) -> Policy {
+        let mut loaded = Draft::default().load(&|_| None).unwrap();
+        change(&mut loaded);
+        Policy::new(&loaded).unwrap()
+    }
+
+    fn admits(policy: &Policy, access: Access, headers: &[(&str, &str)]) -> bool {
+        let request = headers.iter().fold(http::Request::get("/"), |request, (name, value)| request.header(*name, *value));
+        policy.admit(&request.body(()).unwrap().into_parts().0, access).is_ok()
+    }
+
+    #[test]
+    fn an_open_server_answers_only_to_addresses_and_its_own_names() {
+        let policy = policy(|loaded| {
+            loaded.server.allowed_hosts = vec!["*.Internal.test".into(), "forebay:4710".into()];
+            loaded.server.advertise = Some("http://node-1.test:4710".into());
+        });
+        let own = ["127.0.0.1:4710", "[::1]:80", "[::1]", "LOCALHOST:1", "localhost.", "a.internal.test", "forebay", "node-1.test"];
+        for host in own {
+            assert!(admits(&policy, Access::Admin, &[("host", host)]), "{host}");
+        }
+        for host in ["shop.test", "localhost.shop.test:4710", "127.0.0.1.shop.test", "internal.test"] {
+            assert!(!admits(&policy, Access::Public, &[("host", host)]), "{host}");
+        }
+    }
+
+    #[test]
+    fn another_sites_page_can_only_link_to_a_public_page() {
+        let (policy, host) = (policy(|_| {}), ("host", "localhost:4710"));
+        assert!(admits(&policy, Access::Admin, &[host, ("origin", "http://localhost:4710")]));
+        assert!(admits(&policy, Access::Admin, &[host, ("origin", "https://proxy.test"), ("sec-fetch-site", "same-origin")]));
+        for foreign in [("origin", "http://localhost:3000"), ("origin", "null"), ("sec-fetch-site", "same-site")] {
+            assert!(!admits(&policy, Access::Public, &[host, foreign]), "{foreign:?}");
+        }
+        let link = [host, ("sec-fetch-site", "cross-site"), ("sec-fetch-dest", "document")];
+        assert!(admits(&policy, Access::Public, &link));
+        assert!(!admits(&policy, Access::Admin, &link));
+        assert!(!admits(&policy, Access::Public, &[host, ("sec-fetch-site", "cross-site"), ("sec-fetch-dest", "iframe")]));
+    }
+
+    #[test]
+    fn a_target_is_judged_by_the_host_that_would_be_called() {
+        let allowed = ["*.shop.test", "127.0.0.1:8080", "::1"].map(String::from);
+        let policy = policy(|loaded| loaded.server.allowed_targets = Some(allowed.into()));
+        for target in ["https://API.shop.test:8443/hook", "http://127.0.0.1:8080/", "http://[::1]:9/"] {
+            assert!(policy.check_target(target).is_ok(), "{target}");
+        }
+        let others = [
+            "http://other.test/a.shop.test",
+            "http://a.shop.test@other.test/",
+            "http://other.test\\@a.shop.test/",
+            "http://a.shop.test.other.test/",
+            "http://127.0.0.1:8081/",
+            "a.shop.test",
+        ];
+        for target in others {
+            assert!(policy.check_target(target).is_err(), "{target}");
+        }
+    }
+
+    #[test]
+    fn an_empty_list_allows_no_target_and_no_list_allows_any() {
+        assert!(policy(|loaded| loaded.server.allowed_targets = Some(vec![])).check_target("http://a.test").is_err());
+        assert!(policy(|_| {}).check_target("http://a.test").is_ok());
+    }
+}

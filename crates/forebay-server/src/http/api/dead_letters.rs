@@ -1,0 +1,114 @@
+//! A subscription's dead letters.
+
+use std::sync::Arc;
+
+use forebay::{EventId, Timestamp, wire};
+use http::{Method, StatusCode};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::shapes::{Encoding, EncodingQuery, Event, object_answer, page_answer, page_limit};
+use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
+
+const DEAD_LETTERS: &str = "/v1/subscriptions/{subscription}/dead-letters";
+
+pub fn routes() -> [Route; 4] {
+    [
+        Route::new(Method::GET, DEAD_LETTERS, Access::Consume, list)
+            .about("listDeadLetters", "List dead letters", "Each with its attempts and its last error.")
+            .query::<PageQuery>()
+            .gives::<DeadLetterPage>(200, "A page, which stops early once its bodies reach 8 MiB."),
+        Route::new(Method::GET, "/v1/subscriptions/{subscription}/dead-letters/{id}", Access::Consume, show)
+            .about("getDeadLetter", "Show a dead letter", "By its event's id.")
+            .query::<EncodingQuery>()
+            .gives::<DeadLetter>(200, "The dead letter."),
+        Route::new(Method::POST, "/v1/subscriptions/{subscription}/dead-letters/redrive", Access::Consume, redrive)
+            .about("redrive", "Redrive dead letters", "To this subscription alone, with their attempts afresh.")
+            .takes::<Selection>()
+            .gives::<Redriven>(200, "Done.")
+            .refuses(&[409, 410, 422, 507]),
+        Route::new(Method::DELETE, DEAD_LETTERS, Access::Consume, purge)
+            .about("purge", "Purge dead letters", "The ledger then counts them as discarded.")
+            .takes::<Selection>()
+            .gives::<Purged>(200, "Done.")
+            .refuses(&[409, 507]),
+    ]
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+struct PageQuery {
+    /// The most dead letters in the page; 100 by default.
+    #[param(minimum = 1, maximum = 10_000)]
+    limit: Option<usize>,
+    /// A page's `next`.
+    after: Option<String>,
+    /// `base64` gives every body in that form.
+    #[param(inline)]
+    encoding: Option<Encoding>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Selection {
+    /// Without it, every dead letter.
+    #[schema(value_type = Option<Vec<String>>)]
+    ids: Option<Vec<EventId>>,
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code)]
+struct DeadLetterPage {
+    events: Vec<DeadLetter>,
+    #[schema(required)]
+    next: Option<String>,
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code)]
+struct DeadLetter {
+    #[serde(flatten)]
+    event: Event,
+    attempts: u32,
+    /// The last error.
+    error: String,
+    failed_at: Timestamp,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Redriven {
+    redriven: u64,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Purged {
+    purged: u64,
+}
+
+async fn list(call: Arc<Call>) -> Answer {
+    let query: PageQuery = call.query()?;
+    let page = call.app.engine.dead_letters(&call.name, query.after.as_deref(), page_limit(query.limit)?).await?;
+    Ok(page_answer(&page, |out, letter| wire::write_dead_letter_fields(out, letter, query.encoding.is_some())))
+}
+
+async fn show(call: Arc<Call>) -> Answer {
+    let query: EncodingQuery = call.query()?;
+    let letter = call.app.engine.dead_letter(&call.name, &call.id).await?;
+    Ok(object_answer(|out| wire::write_dead_letter_fields(out, &letter, query.encoding.is_some())))
+}
+
+async fn redrive(call: Arc<Call>) -> Answer {
+    json_answer(StatusCode::OK, &Redriven { redriven: call.app.engine.redrive(&call.name, selection(&call)?).await? })
+}
+
+async fn purge(call: Arc<Call>) -> Answer {
+    json_answer(StatusCode::OK, &Purged { purged: call.app.engine.purge(&call.name, selection(&call)?).await? })
+}
+
+fn selection(call: &Call) -> Result<Option<Vec<EventId>>, Problem> {
+    // Ignoring `?id=7` would take every dead letter from someone who meant one.
+    if call.head.uri.query().is_some_and(|query| !query.is_empty()) {
+        return Err(Problem::malformed(r#"this route takes no query string; choose with a body of {"ids": [...]}"#));
+    }
+    Ok(call.json::<Selection>()?.ids)
+}

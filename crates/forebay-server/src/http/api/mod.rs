@@ -1,0 +1,10 @@
+//! The handlers, each file with its part of the route table.
+
+pub mod consume;
+pub mod dead_letters;
+pub mod operations;
+pub mod probes;
+pub mod publish;
+mod shapes;
+pub mod subscriptions;
+pub mod topics;

@@ -1,0 +1,248 @@
+//! Publishing, one event or a batch.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use compact_str::CompactString;
+use forebay::{Attributes, NewEvent, wire};
+use forebay_core::event::{ATTRIBUTE_BYTES_MAX, ATTRIBUTES_MAX, BATCH_EVENTS_MAX};
+use forebay_core::names::nearest;
+use forebay_core::settings::parse_duration;
+use http::header::CONTENT_ENCODING;
+use http::{HeaderMap, Method, StatusCode};
+use serde::de::{IgnoredAny, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
+use utoipa::ToSchema;
+
+use crate::http::input::{DurationText, Object};
+use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
+
+const REFUSALS: &[u16] = &[409, 415, 422, 429, 507];
+
+pub fn routes() -> [Route; 2] {
+    [
+        Route::new(Method::POST, "/v1/topics/{topic}/events", Access::Publish, publish)
+            .about(
+                "publish",
+                "Publish an event",
+                "Answers once the event is as durable as its topic says. Each `Forebay-Attr-NAME` header becomes an \
+                 attribute with the name in lower case. So do `traceparent`, `tracestate` and CloudEvents' `ce-*` \
+                 headers, which are pushed under their own names. Header values are UTF-8, and are kept as they are.",
+            )
+            .takes_event()
+            .header("Forebay-Key", "Picks the partition and, by default, orders the event among those with this key.")
+            .header("Idempotency-Key", "A second publish with this key, within `dedup_window`, stores nothing.")
+            .header("Forebay-Delay", "How long until the event is due, such as `30s`.")
+            .gives::<Published>(201, "Stored.")
+            .gives::<Published>(200, "A duplicate: the id is the first event's.")
+            .refuses(REFUSALS),
+        Route::new(Method::POST, "/v1/topics/{topic}/batch", Access::Publish, publish_batch)
+            .about("publishBatch", "Publish a batch", "On the embedded store, all of the events are stored or none.")
+            .takes_batch::<Batch>()
+            .gives::<PublishedBatch>(201, "Stored.")
+            .refuses(REFUSALS),
+    ]
+}
+
+#[derive(Serialize, ToSchema)]
+struct Published<'a> {
+    id: &'a str,
+}
+
+#[derive(Serialize, ToSchema)]
+struct PublishedBatch<'a> {
+    /// In the batch's order. A duplicate's is the first event's id.
+    ids: Vec<&'a str>,
+}
+
+async fn publish(call: Arc<Call>) -> Answer {
+    refuse_compression(&call.head.headers)?;
+    let event = event_from_headers(&call.head.headers, call.body.clone())?;
+    let published = call.app.engine.publish(&call.name, event).await?;
+    let status = if published.duplicate { StatusCode::OK } else { StatusCode::CREATED };
+    json_answer(status, &Published { id: &published.id })
+}
+
+async fn publish_batch(call: Arc<Call>) -> Answer {
+    refuse_compression(&call.head.headers)?;
+    let events = call.json::<Batch>()?.into_events()?;
+    let published = call.app.engine.publish_batch(&call.name, events).await?;
+    json_answer(StatusCode::CREATED, &PublishedBatch { ids: published.iter().map(|one| one.id.as_str()).collect() })
+}
+
+/// Consumers would get the compressed bytes with nothing to say so.
+fn refuse_compression(headers: &HeaderMap) -> Result<(), Problem> {
+    match headers.get(CONTENT_ENCODING) {
+        Some(encoding) if encoding != "identity" => Err(Problem::new(
+            StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            "Content-Encoding is not supported: send the body uncompressed, or name its format in Content-Type",
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn event_from_headers(headers: &HeaderMap, body: Bytes) -> Result<NewEvent, Problem> {
+    let mut event = NewEvent::new(body);
+    for (name, value) in headers {
+        let name = name.as_str();
+        let wrong = |cause: &dyn fmt::Display| Problem::malformed(format!("the header {name}: {cause}"));
+        let text = || str::from_utf8(value.as_bytes()).map_err(|_| wrong(&"its value is not UTF-8"));
+        let repeated = match name {
+            "content-type" => event.content_type.replace(text()?.into()).is_some(),
+            "forebay-key" => event.key.replace(text()?.into()).is_some(),
+            "idempotency-key" => event.idempotency_key.replace(text()?.into()).is_some(),
+            "forebay-delay" => event.delay.replace(parse_duration(text()?).map_err(|error| wrong(&error))?).is_some(),
+            _ => {
+                if let Some(attribute) = attribute_name(name) {
+                    add_attribute(&mut event.attributes, attribute, text()?);
+                } else if let Some(right) = name.strip_prefix("forebay-").and_then(|end| nearest(end, ["key", "delay"])) {
+                    return Err(wrong(&format_args!("it is unknown; did you mean forebay-{right}?")));
+                }
+                false
+            }
+        };
+        if repeated {
+            return Err(wrong(&"it is given twice"));
+        }
+    }
+    Ok(event)
+}
+
+fn attribute_name(header: &str) -> Option<&str> {
+    let keeps_its_name = header.starts_with("ce-") || header == "traceparent" || header == "tracestate";
+    if keeps_its_name { Some(header) } else { header.strip_prefix("forebay-attr-") }
+}
+
+/// In HTTP, a repeated header means the list of its values.
+fn add_attribute(attributes: &mut Attributes, name: &str, value: &str) {
+    attributes.entry(name.into()).and_modify(|list| list.extend([",", value])).or_insert_with(|| value.into());
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Batch<'a> {
+    #[serde(borrow, deserialize_with = "up_to_one_too_many")]
+    #[schema(max_items = 10_000)]
+    events: Vec<BatchEvent<'a>>,
+}
+
+/// An event to publish. Its body is in exactly one of `data`, `text` and `base64`.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct BatchEvent<'a> {
+    /// The body, as JSON.
+    #[serde(borrow, default, deserialize_with = "even_if_null")]
+    #[schema(value_type = Option<Value>)]
+    data: Option<&'a RawValue>,
+    /// The body, as text.
+    text: Option<String>,
+    /// The body, as any bytes.
+    base64: Option<String>,
+    #[schema(value_type = Option<String>)]
+    key: Option<CompactString>,
+    idempotency_key: Option<String>,
+    delay: Option<DurationText>,
+    #[schema(value_type = Option<String>)]
+    content_type: Option<CompactString>,
+    /// Names are put in lower case.
+    #[serde(borrow)]
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    attributes: Option<&'a RawValue>,
+}
+
+fn even_if_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<&'de RawValue>, D::Error> {
+    Deserialize::deserialize(deserializer).map(Some)
+}
+
+/// Millions of tiny events fit in one request, and would take gigabytes once parsed.
+fn up_to_one_too_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<BatchEvent<'de>>, D::Error> {
+    struct Events;
+
+    impl<'de> Visitor<'de> for Events {
+        type Value = Vec<BatchEvent<'de>>;
+
+        fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+            formatter.write_str("an array of events")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
+            let mut events = Vec::new();
+            while let Some(Object(event)) = items.next_element()? {
+                events.push(event);
+                if events.len() > BATCH_EVENTS_MAX {
+                    return IgnoredAny.visit_seq(items).map(|_| events);
+                }
+            }
+            Ok(events)
+        }
+    }
+
+    deserializer.deserialize_seq(Events)
+}
+
+impl Batch<'_> {
+    fn into_events(self) -> Result<Vec<NewEvent>, Problem> {
+        if self.events.len() > BATCH_EVENTS_MAX {
+            return Err(Problem::too_large(format!("a batch holds at most {BATCH_EVENTS_MAX} events")));
+        }
+        let mut events = Vec::with_capacity(self.events.len());
+        for (index, event) in self.events.into_iter().enumerate() {
+            events.push(event.into_event().map_err(|problem| problem.within(format_args!("events[{index}]")))?);
+        }
+        Ok(events)
+    }
+}
+
+impl BatchEvent<'_> {
+    fn into_event(self) -> Result<NewEvent, Problem> {
+        let (body, implied_type): (Bytes, _) = match (self.data, self.text, self.base64) {
+            (Some(data), None, None) if wire::is_too_deep(data.get()) => {
+                let detail = format!("data is nested more than {} deep; send it as text", wire::DEPTH_MAX);
+                return Err(Problem::malformed(detail));
+            }
+            (Some(data), None, None) => (Bytes::copy_from_slice(data.get().as_bytes()), "application/json"),
+            (None, Some(text), None) => (text.into(), "text/plain; charset=utf-8"),
+            (None, None, Some(base64)) => {
+                let bytes = BASE64_STANDARD.decode(base64).map_err(|error| Problem::malformed(error).within("base64"))?;
+                (bytes.into(), "application/octet-stream")
+            }
+            _ => return Err(Problem::malformed("give the body in exactly one of data, text and base64")),
+        };
+        let mut event = NewEvent::new(body);
+        event.content_type = Some(self.content_type.unwrap_or(CompactString::const_new(implied_type)));
+        event.key = self.key;
+        event.idempotency_key = self.idempotency_key;
+        event.delay = self.delay.map(|delay| delay.0);
+        if let Some(attributes) = self.attributes {
+            event.attributes = parse_attributes(attributes.get()).map_err(|problem| problem.within("attributes"))?;
+        }
+        Ok(event)
+    }
+}
+
+/// Bounds them before they take memory; the engine applies the exact limit on their size.
+fn parse_attributes(json: &str) -> Result<Attributes, Problem> {
+    const ESCAPED_BYTES_MAX: usize = 8 * ATTRIBUTE_BYTES_MAX;
+    let too_large =
+        || Problem::too_large(format!("an event has at most {ATTRIBUTES_MAX}, of {ATTRIBUTE_BYTES_MAX} bytes in all"));
+    if json.len() > ESCAPED_BYTES_MAX {
+        return Err(too_large());
+    }
+    let given: BTreeMap<Cow<'_, str>, String> =
+        serde_json::from_str(json).map_err(|_| Problem::malformed("expected an object whose values are strings"))?;
+    if given.len() > ATTRIBUTES_MAX {
+        return Err(too_large());
+    }
+    let mut attributes = Attributes::new();
+    for (name, value) in given {
+        if attributes.insert(name.to_ascii_lowercase(), value).is_some() {
+            return Err(Problem::malformed(format!("{name:?} is given twice, in different letter case")));
+        }
+    }
+    Ok(attributes)
+}

@@ -1,0 +1,119 @@
+//! Shapes that several routes share. Events are written by [`forebay::wire`]; their types here only describe that.
+
+use std::collections::BTreeMap;
+
+use axum::response::Response;
+use forebay::{Applied, LIST_MAX, Page, Timestamp, wire};
+use forebay_core::settings::key::Key;
+use forebay_core::settings::keys;
+use http::StatusCode;
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::openapi::schema::{AdditionalProperties, SchemaType};
+use utoipa::openapi::{ObjectBuilder, RefOr, Schema};
+use utoipa::{IntoParams, PartialSchema, ToSchema};
+
+use crate::http::{Problem, raw_json_answer};
+
+const PAGE_DEFAULT: usize = 100;
+
+/// An event. Its body is in exactly one of `data`, `text` and `base64`.
+#[derive(ToSchema)]
+#[expect(dead_code)]
+pub struct Event {
+    id: String,
+    topic: String,
+    partition: u32,
+    #[schema(required)]
+    key: Option<String>,
+    published_at: Timestamp,
+    #[schema(required)]
+    content_type: Option<String>,
+    attributes: BTreeMap<String, String>,
+    /// The body, when it is JSON.
+    data: Option<Value>,
+    /// The body, when it is other UTF-8.
+    #[schema(nullable = false)]
+    text: Option<String>,
+    /// Any other body.
+    #[schema(nullable = false)]
+    base64: Option<String>,
+}
+
+pub struct TopicSettings;
+pub struct SubscriptionSettings;
+
+impl ToSchema for TopicSettings {}
+impl ToSchema for SubscriptionSettings {}
+
+impl PartialSchema for TopicSettings {
+    fn schema() -> RefOr<Schema> {
+        settings_schema("topics", keys::TOPIC)
+    }
+}
+
+impl PartialSchema for SubscriptionSettings {
+    fn schema() -> RefOr<Schema> {
+        settings_schema("subscriptions", keys::SUBSCRIPTION)
+    }
+}
+
+/// The values have no types, since most keys take several: a number may also be given as text.
+fn settings_schema<S>(section: &str, keys: &[Key<S>]) -> RefOr<Schema> {
+    let table = ObjectBuilder::new()
+        .description(Some(format!("The keys of a `[{section}.NAME]` table. `${{VAR}}` is not expanded.")))
+        .additional_properties(Some(AdditionalProperties::FreeForm(false)));
+    let value = |key: &Key<S>| {
+        let text = format!("{} Takes {}.", key.meaning, (key.takes)());
+        ObjectBuilder::new().schema_type(SchemaType::AnyValue).description(Some(text))
+    };
+    keys.iter().fold(table, |table, key| table.property(key.name, value(key))).into()
+}
+
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Encoding {
+    Base64,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+pub struct EncodingQuery {
+    /// `base64` gives the body in that form, whatever it is.
+    #[param(inline)]
+    pub encoding: Option<Encoding>,
+}
+
+/// Checks a `max` or a `limit`.
+pub fn count_within_limit(field: &str, count: usize) -> Result<usize, Problem> {
+    match count {
+        1..=LIST_MAX => Ok(count),
+        _ => Err(Problem::malformed(format!("{field} must be from 1 to {LIST_MAX}, not {count}"))),
+    }
+}
+
+pub fn page_limit(limit: Option<usize>) -> Result<usize, Problem> {
+    count_within_limit("limit", limit.unwrap_or(PAGE_DEFAULT))
+}
+
+pub fn page_answer<T>(page: &Page<T>, write_fields: impl Fn(&mut Vec<u8>, &T)) -> Response {
+    object_answer(|out| {
+        out.extend_from_slice(b"\"events\":");
+        wire::write_objects(out, &page.items, write_fields);
+        wire::write_field(out, "next", &page.next);
+    })
+}
+
+pub fn object_answer(write_fields: impl FnOnce(&mut Vec<u8>)) -> Response {
+    let mut out = vec![b'{'];
+    write_fields(&mut out);
+    out.push(b'}');
+    raw_json_answer(StatusCode::OK, out)
+}
+
+pub fn applied_status(applied: Applied) -> StatusCode {
+    match applied {
+        Applied::Created => StatusCode::CREATED,
+        Applied::Changed => StatusCode::OK,
+    }
+}

@@ -1,0 +1,148 @@
+//! Subscriptions: their settings, their status, and what an operator does to them.
+
+use std::sync::Arc;
+
+use axum::response::IntoResponse;
+use forebay::{Applied, SeekTo, SubscriptionStatus, Table};
+use http::{Method, StatusCode};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::shapes::{SubscriptionSettings, applied_status};
+use crate::config::confine_target_ca;
+use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
+
+const SUBSCRIPTION: &str = "/v1/subscriptions/{subscription}";
+
+pub fn routes() -> [Route; 9] {
+    let setting = |route: Route| {
+        let route = route.takes::<SubscriptionSettings>().refuses(&[409, 422, 507]);
+        route.gives::<SubscriptionStatus>(201, "Created.").gives::<SubscriptionStatus>(200, "Changed.")
+    };
+    let acting = |route: Route| {
+        route.gives::<SubscriptionStatus>(200, "Done, and kept across restarts.").refuses(&[409, 410, 422, 507])
+    };
+    [
+        Route::new(Method::GET, "/v1/subscriptions", Access::Monitor, list)
+            .about("listSubscriptions", "List subscriptions", "The status of each, by name, whichever server owns it.")
+            .gives::<Subscriptions>(200, "The subscriptions."),
+        Route::new(Method::GET, SUBSCRIPTION, Access::ConsumeOrMonitor, show)
+            .about("getSubscription", "Show a subscription", "Its ledger, rates, forecast, losses and settings.")
+            .gives::<SubscriptionStatus>(200, "Its status."),
+        setting(Route::new(Method::PUT, SUBSCRIPTION, Access::Admin, set)).about(
+            "setSubscription",
+            "Create or replace a subscription",
+            "Replaces its settings and keeps its place. A `target` must be within `allowed_targets`.",
+        ),
+        setting(Route::new(Method::PATCH, SUBSCRIPTION, Access::Admin, change)).about(
+            "changeSubscription",
+            "Change some of a subscription's settings",
+            "Changes just the keys given; `null` removes one. Creates the subscription if there is none.",
+        ),
+        Route::new(Method::DELETE, SUBSCRIPTION, Access::Admin, delete)
+            .about("deleteSubscription", "Delete a subscription", "Its backlog and its dead letters go with it.")
+            .gives_other(204, "Deleted.", None)
+            .refuses(&[409]),
+        acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/pause", Access::Admin, pause))
+            .about("pause", "Pause a subscription", "Nothing is handed out, and the backlog builds up."),
+        acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/resume", Access::Admin, resume))
+            .about("resume", "Resume a subscription", "Ends a pause, or revives an expired subscription."),
+        acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/seek", Access::Admin, seek))
+            .about("seek", "Move a subscription", "Replays or skips events. Receipts from before it are stale.")
+            .takes::<SeekRequest>(),
+        acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/park", Access::Admin, park))
+            .about("park", "Park an event", "Makes a stuck event a dead letter, which frees its key.")
+            .takes::<ParkRequest>(),
+    ]
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+struct Subscriptions {
+    subscriptions: Vec<SubscriptionStatus>,
+    /// Subscriptions left out because the server that owns them did not answer.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    unreachable: Vec<String>,
+}
+
+/// Give one of the two.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct SeekRequest {
+    /// `earliest`, `latest`, or a time: the first event published at or after it comes next.
+    to: Option<String>,
+    /// This event comes next.
+    id: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct ParkRequest {
+    id: String,
+}
+
+async fn list(call: Arc<Call>) -> Answer {
+    let snapshot = call.app.engine.snapshot();
+    let (others, unreachable) = call.app.peers.gather::<Subscriptions>(&call, snapshot.elsewhere).await;
+    let mut subscriptions = snapshot.subscriptions;
+    subscriptions.extend(others.into_iter().flat_map(|other| other.subscriptions));
+    subscriptions.sort_by(|one, other| one.name.cmp(&other.name));
+    subscriptions.dedup_by(|one, other| one.name == other.name);
+    json_answer(StatusCode::OK, &Subscriptions { subscriptions, unreachable })
+}
+
+async fn show(call: Arc<Call>) -> Answer {
+    json_answer(StatusCode::OK, &call.app.engine.subscription(&call.name)?)
+}
+
+async fn set(call: Arc<Call>) -> Answer {
+    applied(&call, call.app.engine.set_subscription(&call.name, allowed_settings(&call)?).await?)
+}
+
+async fn change(call: Arc<Call>) -> Answer {
+    applied(&call, call.app.engine.change_subscription(&call.name, allowed_settings(&call)?).await?)
+}
+
+fn allowed_settings(call: &Call) -> Result<Value, Problem> {
+    let (mut settings, policy) = (call.json::<Table>()?, call.app.policy());
+    if let Some(target) = settings.get("target").and_then(Value::as_str) {
+        policy.check_target(target)?;
+    }
+    confine_target_ca(&mut settings, &policy.base_dir).map_err(Problem::unprocessable)?;
+    Ok(settings.into())
+}
+
+fn applied(call: &Call, applied: Applied) -> Answer {
+    json_answer(applied_status(applied), &call.app.engine.subscription(&call.name)?)
+}
+
+async fn delete(call: Arc<Call>) -> Answer {
+    call.app.engine.delete_subscription(&call.name).await?;
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+async fn pause(call: Arc<Call>) -> Answer {
+    json_answer(StatusCode::OK, &call.app.engine.pause(&call.name).await?)
+}
+
+async fn resume(call: Arc<Call>) -> Answer {
+    json_answer(StatusCode::OK, &call.app.engine.resume(&call.name).await?)
+}
+
+async fn seek(call: Arc<Call>) -> Answer {
+    let request: SeekRequest = call.json()?;
+    let to = match (request.to.as_deref(), request.id) {
+        (Some("earliest"), None) => SeekTo::Earliest,
+        (Some("latest"), None) => SeekTo::Latest,
+        (Some(time), None) => SeekTo::Time(
+            time.parse().map_err(|error| Problem::malformed(format!("to: {error}, or \"earliest\" or \"latest\"")))?,
+        ),
+        (None, Some(id)) => SeekTo::Id(id.into()),
+        _ => return Err(Problem::malformed("give exactly one of to and id")),
+    };
+    json_answer(StatusCode::OK, &call.app.engine.seek(&call.name, to).await?)
+}
+
+async fn park(call: Arc<Call>) -> Answer {
+    json_answer(StatusCode::OK, &call.app.engine.park(&call.name, &call.json::<ParkRequest>()?.id).await?)
+}

@@ -1,0 +1,169 @@
+//! Topics: their settings, their status, and a look at their events.
+
+use std::sync::Arc;
+
+use axum::response::IntoResponse;
+use forebay::{Applied, Browse, Timestamp, TopicStatus, wire};
+use http::{Method, StatusCode};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::shapes::{Encoding, EncodingQuery, Event, TopicSettings, applied_status, object_answer, page_answer, page_limit};
+use crate::config::inline_schema;
+use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
+
+const TOPIC: &str = "/v1/topics/{topic}";
+
+pub fn routes() -> [Route; 7] {
+    let setting = |route: Route| {
+        let route = route.takes::<TopicSettings>().refuses(&[409, 422, 507]);
+        route.gives::<TopicStatus>(201, "Created.").gives::<TopicStatus>(200, "Changed.")
+    };
+    [
+        Route::new(Method::GET, "/v1/topics", Access::Monitor, list)
+            .about("listTopics", "List topics", "The status of each, by name.")
+            .gives::<Topics>(200, "The topics."),
+        Route::new(Method::GET, TOPIC, Access::Monitor, show)
+            .about("getTopic", "Show a topic", "Its counts, and its settings with where each came from.")
+            .gives::<TopicStatus>(200, "Its status."),
+        setting(Route::new(Method::PUT, TOPIC, Access::Admin, set)).about(
+            "setTopic",
+            "Create or replace a topic",
+            "Replaces its settings and keeps its events. `schema` is the JSON Schema itself, or a file in the folder of \
+             the server's configuration.",
+        ),
+        setting(Route::new(Method::PATCH, TOPIC, Access::Admin, change)).about(
+            "changeTopic",
+            "Change some of a topic's settings",
+            "Changes just the keys given; `null` removes one. Creates the topic if there is none.",
+        ),
+        Route::new(Method::DELETE, TOPIC, Access::Admin, delete)
+            .about("deleteTopic", "Delete a topic", "Its unfinished events count as lost in each subscription.")
+            .gives_other(204, "Deleted.", None)
+            .refuses(&[409, 422]),
+        Route::new(Method::GET, "/v1/topics/{topic}/events", Access::Admin, browse)
+            .about("listEvents", "List a topic's events", "Oldest first. Nothing is consumed.")
+            .query::<BrowseQuery>()
+            .gives::<EventPage>(200, "A page, which stops early once its bodies reach 8 MiB.")
+            .refuses(&[422]),
+        Route::new(Method::GET, "/v1/topics/{topic}/events/{id}", Access::Admin, trace)
+            .about("traceEvent", "Trace an event", "The event, and where it stands with each subscription.")
+            .query::<EncodingQuery>()
+            .gives::<Trace>(200, "The event.")
+            .refuses(&[422]),
+    ]
+}
+
+#[derive(Serialize, ToSchema)]
+struct Topics {
+    topics: Vec<TopicStatus>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+struct BrowseQuery {
+    /// The most events in the page; 100 by default.
+    #[param(minimum = 1, maximum = 10_000)]
+    limit: Option<usize>,
+    /// A page's `next`, or an event's id.
+    after: Option<String>,
+    /// `true` gives the newest events.
+    last: Option<bool>,
+    /// `base64` gives every body in that form.
+    #[param(inline)]
+    encoding: Option<Encoding>,
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code)]
+struct EventPage {
+    events: Vec<Event>,
+    #[schema(required)]
+    next: Option<String>,
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code)]
+struct Trace {
+    #[serde(flatten)]
+    event: Event,
+    subscriptions: Vec<Whereabouts>,
+}
+
+/// Where one event stands with one subscription.
+#[derive(Serialize, ToSchema)]
+struct Whereabouts {
+    name: String,
+    /// The ledger count that it is in, such as `lag`, `pending`, `acked` or `dead`. Also `finished` where a broker
+    /// does not say how, `not-received` if the subscription began after it, and `unknown` if it cannot be asked now.
+    state: String,
+    in_flight: bool,
+    /// Attempts spent.
+    attempts: u32,
+    /// The last error.
+    #[schema(required)]
+    error: Option<String>,
+    /// When it is next tried, if it is delayed or waits for a retry.
+    #[schema(required)]
+    due_at: Option<Timestamp>,
+}
+
+impl From<forebay::Whereabouts> for Whereabouts {
+    fn from(whereabouts: forebay::Whereabouts) -> Self {
+        let forebay::Whereabouts { subscription, state, in_flight, attempts, error, due_at, .. } = whereabouts;
+        Self { name: subscription, state: state.into(), in_flight, attempts, error, due_at }
+    }
+}
+
+async fn list(call: Arc<Call>) -> Answer {
+    json_answer(StatusCode::OK, &Topics { topics: call.app.engine.topics() })
+}
+
+async fn show(call: Arc<Call>) -> Answer {
+    json_answer(StatusCode::OK, &call.app.engine.topic(&call.name)?)
+}
+
+async fn set(call: Arc<Call>) -> Answer {
+    applied(&call, call.app.engine.set_topic(&call.name, settings(&call)?).await?)
+}
+
+async fn change(call: Arc<Call>) -> Answer {
+    applied(&call, call.app.engine.change_topic(&call.name, settings(&call)?).await?)
+}
+
+fn settings(call: &Call) -> Result<serde_json::Value, Problem> {
+    let mut settings = call.json()?;
+    inline_schema(&mut settings, &call.app.policy().base_dir).map_err(Problem::unprocessable)?;
+    Ok(settings.into())
+}
+
+fn applied(call: &Call, applied: Applied) -> Answer {
+    json_answer(applied_status(applied), &call.app.engine.topic(&call.name)?)
+}
+
+async fn delete(call: Arc<Call>) -> Answer {
+    call.app.engine.delete_topic(&call.name).await?;
+    Ok(StatusCode::NO_CONTENT.into_response())
+}
+
+async fn browse(call: Arc<Call>) -> Answer {
+    let query: BrowseQuery = call.query()?;
+    let from = match (query.after, query.last.unwrap_or_default()) {
+        (None, false) => Browse::FromStart,
+        (None, true) => Browse::Last,
+        (Some(after), false) => Browse::After(after),
+        (Some(_), true) => return Err(Problem::malformed("give either after or last, not both")),
+    };
+    let page = call.app.engine.browse(&call.name, from, page_limit(query.limit)?).await?;
+    Ok(page_answer(&page, |out, event| wire::write_event_fields(out, event, &call.name, query.encoding.is_some())))
+}
+
+async fn trace(call: Arc<Call>) -> Answer {
+    let query: EncodingQuery = call.query()?;
+    let trace = call.app.engine.trace(&call.name, &call.id).await?;
+    let subscriptions: Vec<Whereabouts> = trace.subscriptions.into_iter().map(Into::into).collect();
+    Ok(object_answer(|out| {
+        wire::write_event_fields(out, &trace.event, &call.name, query.encoding.is_some());
+        wire::write_field(out, "subscriptions", &subscriptions);
+    }))
+}

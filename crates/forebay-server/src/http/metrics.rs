@@ -1,0 +1,183 @@
+//! The snapshot as Prometheus metrics. Nothing is counted here, so they cannot disagree with the status.
+
+use std::fmt;
+use std::sync::Arc;
+
+use axum::response::IntoResponse;
+use forebay::{CircuitState, Severity, Snapshot, State, SubscriptionStatus, Timestamp, TopicStatus};
+use forebay_core::vitals::Histogram;
+use http::header::CONTENT_TYPE;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeLabelSet, NoLabelSet, prometheus_text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+
+use super::{Answer, Problem};
+
+pub(super) const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// Writes some metrics of a snapshot, with [`gauges`], [`counters`] and [`histograms`].
+pub type View = Arc<dyn Fn(&Snapshot, &mut DescriptorEncoder<'_>) -> fmt::Result + Send + Sync>;
+
+/// A name, its help, and how to read it from a status.
+type Reading<Status, Value> = (&'static str, &'static str, fn(&Status) -> Value);
+
+const SUBSCRIPTION_GAUGES: [Reading<SubscriptionStatus, f64>; 11] = [
+    ("lag", "Events due and not yet tried.", |status| status.ledger.lag as f64),
+    ("pending", "Events in flight or waiting for a retry.", |status| status.ledger.pending as f64),
+    ("delayed", "Events not yet due.", |status| status.ledger.delayed as f64),
+    ("dlq_depth", "Dead letters held.", |status| status.ledger.dead as f64),
+    ("backlog_bytes", "Bytes in the bodies of unfinished events.", |status| status.backlog_bytes as f64),
+    ("lag_seconds", "How long the oldest unfinished event has been due.", |status| status.lag_seconds),
+    ("seconds_until_loss", "When the first event is lost at the present rates; +Inf if never.", |status| {
+        status.seconds_until_loss.unwrap_or(f64::INFINITY)
+    }),
+    ("publish_rate", "Events received a second, over rate_window.", |status| status.publish_rate),
+    ("finish_rate", "Events finished a second, over rate_window.", |status| status.finish_rate),
+    ("concurrency", "The present limit on what is in flight.", |status| status.concurrency.into()),
+    ("in_flight", "Requests in flight; for pull, events leased.", |status| status.in_flight.into()),
+];
+
+const SUBSCRIPTION_COUNTERS: [Reading<SubscriptionStatus, u64>; 10] = [
+    ("received", "Events received.", |status| status.ledger.received),
+    ("acked", "Events acknowledged.", |status| status.ledger.acked),
+    ("filtered", "Events that the filter rejected or failed on.", |status| status.ledger.filtered),
+    ("skipped", "Events passed over by a seek or a resume.", |status| status.ledger.skipped),
+    ("discarded", "Events dropped after their last attempt, or purged.", |status| status.ledger.discarded),
+    ("lost", "Events that a deadline, a bound or a trim took undelivered.", |status| status.ledger.lost),
+    ("tries", "Events handed to the consumer, retries included.", |status| status.counters.tries),
+    ("failed_tries", "Tries that failed.", |status| status.counters.failed_tries),
+    ("filter_errors", "Events that the filter failed on.", |status| status.counters.filter_errors),
+    ("breaker_openings", "Times the circuit breaker opened.", |status| status.counters.breaker_openings),
+];
+
+const TOPIC_GAUGES: [Reading<TopicStatus, f64>; 5] = [
+    ("events", "Events held.", |status| status.events as f64),
+    ("bytes", "Bytes in the bodies of the events held.", |status| status.bytes as f64),
+    ("partitions", "Partitions.", |status| status.partitions.into()),
+    ("publish_rate", "Events published a second, over rate_window.", |status| status.publish_rate),
+    ("last_published_timestamp_seconds", "The Unix time of the latest event; 0 if none.", |status| {
+        status.last_published_at.unwrap_or_default().since(Timestamp::MIN).as_secs_f64()
+    }),
+];
+
+const STATES: [(State, &str); 5] = [
+    (State::Active, "active"),
+    (State::Paused, "paused"),
+    (State::Waiting, "waiting"),
+    (State::Expired, "expired"),
+    (State::Orphaned, "orphaned"),
+];
+
+const CIRCUIT_STATES: [(CircuitState, &str); 3] =
+    [(CircuitState::Closed, "closed"), (CircuitState::Open, "open"), (CircuitState::HalfOpen, "half_open")];
+
+/// Forebay's own [`View`].
+pub(super) fn forebay_metrics(snapshot: &Snapshot, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
+    subscription_metrics(&snapshot.subscriptions, encoder)?;
+    topic_metrics(&snapshot.topics, encoder)?;
+    let backends = snapshot.health.backends.iter();
+    let up = backends.map(|(name, problem)| ([("backend", name.as_str())], problem.is_none().into()));
+    gauges(encoder, "forebay_backend_up", "1 while the back end works.", up)?;
+    let findings = snapshot.findings.iter().map(|finding| {
+        let severity = match finding.severity {
+            Severity::Info => "info",
+            Severity::Warning => "warning",
+            Severity::Critical => "critical",
+        };
+        ([("code", finding.code.as_str()), ("severity", severity), ("subject", &finding.subject)], 1.0)
+    });
+    gauges(encoder, "forebay_finding", "1 for each finding that is raised.", findings)?;
+    gauges(encoder, "forebay_build_info", "The server's version.", [([("version", env!("CARGO_PKG_VERSION"))], 1.0)])
+}
+
+fn subscription_metrics(statuses: &[SubscriptionStatus], encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
+    let each = || statuses.iter().map(|status| (("subscription", status.name.as_str()), status));
+    for (name, help, read) in SUBSCRIPTION_GAUGES {
+        let samples = each().map(|(label, status)| ([label], read(status)));
+        gauges(encoder, &format!("forebay_subscription_{name}"), help, samples)?;
+    }
+    for (name, help, read) in SUBSCRIPTION_COUNTERS {
+        let samples = each().map(|(label, status)| ([label], read(status)));
+        counters(encoder, &format!("forebay_subscription_{name}"), help, samples)?;
+    }
+    let states = each().flat_map(|(label, status)| {
+        STATES.map(|(state, name)| ([label, ("state", name)], (status.state == state).into()))
+    });
+    gauges(encoder, "forebay_subscription_state", "1 for the subscription's state, 0 for the others.", states)?;
+    let circuits = each().flat_map(|(label, status)| {
+        CIRCUIT_STATES.map(|(state, name)| ([label, ("state", name)], (status.circuit_state == state).into()))
+    });
+    gauges(encoder, "forebay_subscription_circuit_state", "1 for the breaker's state, 0 for the others.", circuits)?;
+    let times = each().map(|(label, status)| ([label], &status.counters.delivery_time));
+    histograms(encoder, "forebay_subscription_delivery_seconds", "The time from hand-out to outcome.", times)
+}
+
+fn topic_metrics(statuses: &[TopicStatus], encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
+    let each = || statuses.iter().map(|status| ([("topic", status.name.as_str())], status));
+    for (name, help, read) in TOPIC_GAUGES {
+        gauges(encoder, &format!("forebay_topic_{name}"), help, each().map(|(labels, status)| (labels, read(status))))?;
+    }
+    let published = each().map(|(labels, status)| (labels, status.published));
+    counters(encoder, "forebay_topic_published", "Events ever published.", published)
+}
+
+pub fn gauges<Labels: EncodeLabelSet>(
+    encoder: &mut DescriptorEncoder<'_>,
+    name: &str,
+    help: &str,
+    samples: impl IntoIterator<Item = (Labels, f64)>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+    samples.into_iter().try_for_each(|(labels, value)| family.encode_family(&labels)?.encode_gauge(&value))
+}
+
+/// `_total` is added to the name.
+pub fn counters<Labels: EncodeLabelSet>(
+    encoder: &mut DescriptorEncoder<'_>,
+    name: &str,
+    help: &str,
+    samples: impl IntoIterator<Item = (Labels, u64)>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+    samples
+        .into_iter()
+        .try_for_each(|(labels, value)| family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&value, None))
+}
+
+pub fn histograms<'a, Labels: EncodeLabelSet>(
+    encoder: &mut DescriptorEncoder<'_>,
+    name: &str,
+    help: &str,
+    samples: impl IntoIterator<Item = (Labels, &'a Histogram)>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Histogram)?;
+    samples.into_iter().try_for_each(|(labels, histogram)| {
+        let buckets: Vec<(f64, u64)> = Histogram::BOUNDS_SECONDS.into_iter().zip(histogram.buckets).collect();
+        let (sum, count) = (histogram.sum.as_secs_f64(), histogram.count());
+        family.encode_family(&labels)?.encode_histogram::<NoLabelSet>(sum, count, &buckets, None)
+    })
+}
+
+/// Answers a scrape with these views of one snapshot.
+pub fn scrape(snapshot: Snapshot, views: Vec<View>) -> Answer {
+    struct Scrape(Snapshot, Vec<View>);
+
+    impl fmt::Debug for Scrape {
+        fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+            formatter.write_str("Scrape")
+        }
+    }
+
+    impl Collector for Scrape {
+        fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+            self.1.iter().try_for_each(|view| view(&self.0, &mut encoder))
+        }
+    }
+
+    let mut registry = Registry::default();
+    registry.register_collector(Box::new(Scrape(snapshot, views)));
+    let mut text = String::new();
+    prometheus_text::encode(&mut text, &registry).map_err(Problem::internal)?;
+    Ok(([(CONTENT_TYPE, PROMETHEUS_TEXT)], text).into_response())
+}

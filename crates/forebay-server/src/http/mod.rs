@@ -1,0 +1,88 @@
+//! The HTTP API. [`routes`] is its one table: each entry has its path, its access rule, its description and its
+//! handler, and the router, `/openapi.json` and the reference page are all made from it.
+
+pub mod access;
+mod api;
+pub mod body;
+mod call;
+mod forward;
+pub mod input;
+pub mod listener;
+pub mod metrics;
+mod openapi;
+mod problem;
+#[cfg(test)]
+mod reference;
+mod route;
+pub mod tls;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use forebay::Forebay;
+use parking_lot::RwLock;
+
+pub use access::{Access, Policy};
+pub use call::{Answer, Call, json_answer, raw_json_answer};
+pub use problem::Problem;
+pub use route::{Route, router};
+
+/// Every route of the main listener.
+pub fn routes() -> Vec<Route> {
+    let mut routes = Vec::new();
+    routes.extend(api::publish::routes());
+    routes.extend(api::consume::routes());
+    routes.extend(api::topics::routes());
+    routes.extend(api::subscriptions::routes());
+    routes.extend(api::dead_letters::routes());
+    routes.extend(api::operations::routes());
+    routes.extend(api::probes::routes());
+    routes
+}
+
+/// What the handlers share.
+pub struct App {
+    pub engine: Forebay,
+    pub bodies: body::BodyReader,
+    /// Further views of the snapshot, which `/metrics` writes after Forebay's own.
+    pub extra_metrics: RwLock<Vec<metrics::View>>,
+    data_dir: PathBuf,
+    policy: RwLock<Arc<Policy>>,
+    peers: forward::Peers,
+    backup_turn: Arc<tokio::sync::Mutex<()>>,
+    stopping: AtomicBool,
+}
+
+impl App {
+    pub fn new(engine: Forebay, data_dir: PathBuf, policy: Policy) -> Arc<Self> {
+        api::operations::remove_unfinished_backup(&data_dir);
+        Arc::new(Self {
+            engine,
+            bodies: body::BodyReader::default(),
+            extra_metrics: RwLock::default(),
+            data_dir,
+            policy: RwLock::new(Arc::new(policy)),
+            peers: forward::Peers::default(),
+            backup_turn: Arc::default(),
+            stopping: AtomicBool::new(false),
+        })
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        self.policy.read().clone()
+    }
+
+    pub fn set_policy(&self, policy: Policy) {
+        *self.policy.write() = Arc::new(policy);
+    }
+
+    /// Makes `/readyz` say that the process is on its way out.
+    pub fn mark_stopping(&self) {
+        self.stopping.store(true, Ordering::Relaxed);
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::Relaxed)
+    }
+}

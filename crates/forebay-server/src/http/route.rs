@@ -1,0 +1,155 @@
+//! An entry of the route table, and the one path that every request takes to its handler.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{FromRequestParts, RawPathParams, Request};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodFilter, on};
+use bytes::Bytes;
+use forebay_core::event::BATCH_BYTES_MAX;
+use forebay_core::names::{check_name, nearest};
+use futures_util::future::BoxFuture;
+use http::request::Parts;
+use http::{Method, StatusCode};
+
+use super::body::SizeLimit;
+use super::openapi::Description;
+use super::{Access, Answer, App, Call, Problem};
+
+const JSON_BYTES_MAX: usize = 2 * 1024 * 1024;
+
+/// What a route's request body is, which sets its limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Takes {
+    Nothing,
+    Json,
+    Event,
+    Batch,
+}
+
+type Handler = Box<dyn Fn(Arc<Call>) -> BoxFuture<'static, Answer> + Send + Sync>;
+
+pub struct Route {
+    pub method: Method,
+    /// `{topic}` and `{subscription}` become [`Call::name`]; any other parameter becomes [`Call::id`].
+    pub path: &'static str,
+    pub access: Access,
+    pub(super) takes: Takes,
+    pub(super) description: Description,
+    handler: Handler,
+}
+
+impl Route {
+    /// The methods in `openapi.rs` describe it. Without [`Self::about`] it stays out of `/openapi.json`.
+    pub fn new<Work>(method: Method, path: &'static str, access: Access, handler: fn(Arc<Call>) -> Work) -> Self
+    where
+        Work: Future<Output = Answer> + Send + 'static,
+    {
+        let handler: Handler = Box::new(move |call| Box::pin(handler(call)));
+        Self { method, path, access, takes: Takes::Nothing, description: Description::default(), handler }
+    }
+
+    /// Reads a JSON body for the handler, without describing it.
+    pub fn takes_json(self) -> Self {
+        Self { takes: Takes::Json, ..self }
+    }
+
+    fn size_limit(&self, app: &App) -> Option<SizeLimit> {
+        match self.takes {
+            Takes::Nothing => None,
+            Takes::Json => Some(SizeLimit { bytes: JSON_BYTES_MAX, name: "the limit for this route" }),
+            Takes::Batch => Some(SizeLimit { bytes: BATCH_BYTES_MAX, name: "the limit for a batch" }),
+            Takes::Event => {
+                let bytes = usize::try_from(app.engine.config().engine.max_event_size).unwrap_or(usize::MAX);
+                Some(SizeLimit { bytes, name: "max_event_size" })
+            }
+        }
+    }
+
+    async fn answer(&self, app: &Arc<App>, request: Request) -> Answer {
+        let (mut head, body) = request.into_parts();
+        let policy = app.policy();
+        let caller = policy.admit(&head, self.access)?;
+        let (name, id) = path_parameters(&mut head).await?;
+        caller.check(self.access, &name)?;
+        let (body, _share) = match self.size_limit(app) {
+            Some(limit) => app.bodies.read(body, limit).await.map(|(body, share)| (body, Some(share)))?,
+            None => (Bytes::new(), None),
+        };
+        let call = Arc::new(Call { app: app.clone(), name, id, head, body });
+        let answer = match (self.handler)(call.clone()).await {
+            // Boxed, so that the usual request does not carry a client's state.
+            Err(Problem { owner: Some(url), .. }) => Box::pin(app.peers.forward(&call, &url)).await,
+            answer => answer,
+        };
+        if let Ok(response) = &answer {
+            tracing::trace!(method = %self.method, path = call.head.uri.path(), status = %response.status(), "answered");
+        }
+        answer
+    }
+
+    fn refusal(&self, problem: Problem) -> Response {
+        let (method, route, status, detail) = (&self.method, self.path, problem.status.as_u16(), &problem.detail);
+        if problem.status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::error!(%method, route, status, detail, "a request failed");
+        } else {
+            tracing::debug!(%method, route, status, detail, "a request was refused");
+        }
+        problem.into_response()
+    }
+}
+
+async fn path_parameters(head: &mut Parts) -> Result<(String, String), Problem> {
+    let parameters = RawPathParams::from_request_parts(head, &()).await;
+    let (mut name, mut id) = (String::new(), String::new());
+    for (parameter, value) in &parameters.map_err(|_| Problem::malformed("the path is not UTF-8"))? {
+        if matches!(parameter, "topic" | "subscription") {
+            check_name(value).map_err(Problem::malformed)?;
+            name = value.into();
+        } else {
+            id = value.into();
+        }
+    }
+    Ok((name, id))
+}
+
+/// Serves these routes, and a problem document for anything else.
+pub fn router(app: &Arc<App>, routes: Vec<Route>) -> Router {
+    let paths: Arc<[&str]> = routes.iter().map(|route| route.path).collect();
+    let mut router = Router::new();
+    for route in routes {
+        let filter = MethodFilter::try_from(route.method.clone()).expect("routes use the standard methods");
+        let path = route.path;
+        let shared = Arc::new((route, app.clone()));
+        let handler = move |request: Request| async move {
+            let (route, app) = &*shared;
+            route.answer(app, request).await.unwrap_or_else(|problem| route.refusal(problem))
+        };
+        router = router.route(path, on(filter, handler));
+    }
+    router
+        .method_not_allowed_fallback(|head: Parts| async move {
+            let detail = format!("{} does not take {}; the Allow header lists what it takes", head.uri.path(), head.method);
+            Problem::new(StatusCode::METHOD_NOT_ALLOWED, detail)
+        })
+        .fallback(|head: Parts| async move { no_such_route(head.uri.path(), &paths) })
+        .with_state(())
+}
+
+fn no_such_route(path: &str, patterns: &[&str]) -> Problem {
+    let steps: Vec<&str> = path.split('/').take(8).collect();
+    let fill = |pattern: &&str| {
+        let filled = pattern.split('/').enumerate().map(|(index, step)| match steps.get(index) {
+            Some(given) if step.starts_with('{') && !given.is_empty() => *given,
+            _ => step,
+        });
+        filled.collect::<Vec<_>>().join("/")
+    };
+    let candidates: Vec<String> = patterns.iter().map(fill).collect();
+    let advice = match nearest(path, candidates.iter().map(String::as_str)) {
+        Some(right) => format!("did you mean {right}?"),
+        None => "/openapi.json lists the routes".into(),
+    };
+    Problem::new(StatusCode::NOT_FOUND, format!("there is no route {path}; {advice}"))
+}
