@@ -1,0 +1,14 @@
+//! Tests of the real binary, from outside. Each starts its own server on a free loopback port.
+
+mod harness;
+
+mod access;
+mod backlog;
+mod consume;
+mod failure;
+mod lifecycle;
+mod publish;
+mod push;
+mod serve;
+mod status;
+mod unruly;
