@@ -185,7 +185,8 @@ impl Policy {
         // The same parser as the push client's, so the host that is checked is the one that is called.
         let url = Url::parse(target).map_err(|error| refusal(format!("not a URL: {error}")))?;
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let with_port = url.port_or_known_default().filter(|_| !host.contains(':')).map(|port| format!("{host}:{port}"));
+        let with_port =
+            url.port_or_known_default().filter(|_| !host.contains(':')).map(|port| format!("{host}:{port}"));
         if allowed.is_match(host) || with_port.is_some_and(|with_port| allowed.is_match(with_port)) {
             return Ok(());
         }
@@ -229,7 +230,8 @@ mod tests {
     }
 
     fn admits(policy: &Policy, access: Access, headers: &[(&str, &str)]) -> bool {
-        let request = headers.iter().fold(http::Request::get("/"), |request, (name, value)| request.header(*name, *value));
+        let request =
+            headers.iter().fold(http::Request::get("/"), |request, (name, value)| request.header(*name, *value));
         policy.admit(&request.body(()).unwrap().into_parts().0, access).is_ok()
     }
 
@@ -239,7 +241,16 @@ mod tests {
             loaded.server.allowed_hosts = vec!["*.Internal.test".into(), "forebay:4710".into()];
             loaded.server.advertise = Some("http://node-1.test:4710".into());
         });
-        let own = ["127.0.0.1:4710", "[::1]:80", "[::1]", "LOCALHOST:1", "localhost.", "a.internal.test", "forebay", "node-1.test"];
+        let own = [
+            "127.0.0.1:4710",
+            "[::1]:80",
+            "[::1]",
+            "LOCALHOST:1",
+            "localhost.",
+            "a.internal.test",
+            "forebay",
+            "node-1.test",
+        ];
         for host in own {
             assert!(admits(&policy, Access::Admin, &[("host", host)]), "{host}");
         }
@@ -252,14 +263,22 @@ mod tests {
     fn another_sites_page_can_only_link_to_a_public_page() {
         let (policy, host) = (policy(|_| {}), ("host", "localhost:4710"));
         assert!(admits(&policy, Access::Admin, &[host, ("origin", "http://localhost:4710")]));
-        assert!(admits(&policy, Access::Admin, &[host, ("origin", "https://proxy.test"), ("sec-fetch-site", "same-origin")]));
+        assert!(admits(
+            &policy,
+            Access::Admin,
+            &[host, ("origin", "https://proxy.test"), ("sec-fetch-site", "same-origin")]
+        ));
         for foreign in [("origin", "http://localhost:3000"), ("origin", "null"), ("sec-fetch-site", "same-site")] {
             assert!(!admits(&policy, Access::Public, &[host, foreign]), "{foreign:?}");
         }
         let link = [host, ("sec-fetch-site", "cross-site"), ("sec-fetch-dest", "document")];
         assert!(admits(&policy, Access::Public, &link));
         assert!(!admits(&policy, Access::Admin, &link));
-        assert!(!admits(&policy, Access::Public, &[host, ("sec-fetch-site", "cross-site"), ("sec-fetch-dest", "iframe")]));
+        assert!(!admits(
+            &policy,
+            Access::Public,
+            &[host, ("sec-fetch-site", "cross-site"), ("sec-fetch-dest", "iframe")]
+        ));
     }
 
     #[test]

@@ -90,7 +90,10 @@ impl Peers {
             let body = answer.bytes(ANSWER_BYTES_MAX).await;
             body.map(|body| (answer, body)).map_err(|error| client.failure(error))
         };
-        timeout(limit, exchange).await.map_err(|_| format!("{url} did not answer in time"))?.map_err(|error| error.to_string())
+        timeout(limit, exchange)
+            .await
+            .map_err(|_| format!("{url} did not answer in time"))?
+            .map_err(|error| error.to_string())
     }
 
     fn client(&self, url: &str) -> Result<Client, String> {

@@ -140,9 +140,9 @@ pub fn counters<Labels: EncodeLabelSet>(
     samples: impl IntoIterator<Item = (Labels, u64)>,
 ) -> fmt::Result {
     let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
-    samples
-        .into_iter()
-        .try_for_each(|(labels, value)| family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&value, None))
+    samples.into_iter().try_for_each(|(labels, value)| {
+        family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&value, None)
+    })
 }
 
 pub fn histograms<'a, Labels: EncodeLabelSet>(

@@ -20,14 +20,20 @@ pub(super) const REFUSALS: [(u16, &str); 15] = [
     (404, "No such route, topic, subscription or event."),
     (405, "The route does not take this method."),
     (408, "The body came too slowly."),
-    (409, "The call does not suit the present state: a pull on a push subscription, or a change to what the file declares."),
+    (
+        409,
+        "The call does not suit the present state: a pull on a push subscription, or a change to what the file declares.",
+    ),
     (410, "The subscription has expired, and needs a resume."),
     (413, "Past a limit on size or count."),
     (415, "The body has a `Content-Encoding`."),
     (422, "Wrong settings, an event that fails its topic's schema, or something that the topic cannot do."),
     (429, "A subscription's full backlog blocked the publish for all of `publish_timeout`. See `Retry-After`."),
     (500, "The store failed. A write may or may not have happened."),
-    (503, "A broker or the subscription's owner did not answer, or the server is stopping or overloaded. A write may or may not have happened."),
+    (
+        503,
+        "A broker or the subscription's owner did not answer, or the server is stopping or overloaded. A write may or may not have happened.",
+    ),
     (507, "The disk or the broker is full. Nothing was stored."),
 ];
 
@@ -76,7 +82,8 @@ impl Route {
             "application/json": {"schema": {}},
             "application/octet-stream": {"schema": {"type": "string", "format": "binary"}},
         });
-        self.description.request = Some(json!({"description": "The event: any bytes, of any type.", "content": content}));
+        self.description.request =
+            Some(json!({"description": "The event: any bytes, of any type.", "content": content}));
         self.takes = Takes::Event;
         self
     }
@@ -143,7 +150,8 @@ impl Route {
     fn operation(&self) -> Value {
         let description = &self.description;
         let refusal = |status: u16| (status.to_string(), json!({"$ref": format!("#/components/responses/{status}")}));
-        let responses: BTreeMap<_, _> = self.refusals().into_iter().map(refusal).chain(description.answers.clone()).collect();
+        let responses: BTreeMap<_, _> =
+            self.refusals().into_iter().map(refusal).chain(description.answers.clone()).collect();
         let mut operation = json!({
             "operationId": description.id,
             "summary": description.summary,
@@ -170,7 +178,8 @@ pub(super) fn document(routes: &[Route]) -> Value {
         schemas.extend(route.description.schemas.iter().cloned());
     }
     let problem = json!({PROBLEM_JSON: {"schema": {"$ref": "#/components/schemas/Problem"}}});
-    let responses = REFUSALS.map(|(status, text)| (status.to_string(), json!({"description": text, "content": problem})));
+    let responses =
+        REFUSALS.map(|(status, text)| (status.to_string(), json!({"description": text, "content": problem})));
     json!({
         "openapi": "3.1.0",
         "info": {

@@ -130,7 +130,8 @@ pub fn router(app: &Arc<App>, routes: Vec<Route>) -> Router {
     }
     router
         .method_not_allowed_fallback(|head: Parts| async move {
-            let detail = format!("{} does not take {}; the Allow header lists what it takes", head.uri.path(), head.method);
+            let detail =
+                format!("{} does not take {}; the Allow header lists what it takes", head.uri.path(), head.method);
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, detail)
         })
         .fallback(|head: Parts| async move { no_such_route(head.uri.path(), &paths) })

@@ -63,7 +63,8 @@ async fn findings(call: Arc<Call>) -> Answer {
     let (others, unreachable) = call.app.peers.gather::<Findings>(&call, snapshot.elsewhere).await;
     let mut findings = snapshot.findings;
     // Every server sees the same topics and back ends.
-    let mut seen: BTreeSet<_> = findings.iter().map(|finding| (finding.code.clone(), finding.subject.clone())).collect();
+    let mut seen: BTreeSet<_> =
+        findings.iter().map(|finding| (finding.code.clone(), finding.subject.clone())).collect();
     let theirs = others.into_iter().flat_map(|other| other.findings);
     findings.extend(theirs.filter(|finding| seen.insert((finding.code.clone(), finding.subject.clone()))));
     findings.sort_by_key(|finding| Reverse(finding.severity));

@@ -19,8 +19,11 @@ pub fn routes() -> [Route; 4] {
             "Check liveness",
             "Fails only when a restart would help. Where there are tokens, `checks` needs `monitor`.",
         ),
-        liveness(Route::new(Method::GET, "/healthz", Access::Public, live))
-            .about("health", "Check health", "The same as `/livez`."),
+        liveness(Route::new(Method::GET, "/healthz", Access::Public, live)).about(
+            "health",
+            "Check health",
+            "The same as `/livez`.",
+        ),
         Route::new(Method::GET, "/readyz", Access::Public, ready)
             .about(
                 "ready",
@@ -163,7 +166,11 @@ impl ReadinessChecks {
             caches: BTreeMap::new(),
             subscriptions: SubscriptionChecks { total: details.len(), details },
             findings: findings
-                .map(|finding| FindingCheck { code: finding.code, severity: finding.severity, subject: finding.subject })
+                .map(|finding| FindingCheck {
+                    code: finding.code,
+                    severity: finding.severity,
+                    subject: finding.subject,
+                })
                 .collect(),
         }
     }

@@ -100,7 +100,8 @@ fn event_from_headers(headers: &HeaderMap, body: Bytes) -> Result<NewEvent, Prob
             _ => {
                 if let Some(attribute) = attribute_name(name) {
                     add_attribute(&mut event.attributes, attribute, text()?);
-                } else if let Some(right) = name.strip_prefix("forebay-").and_then(|end| nearest(end, ["key", "delay"])) {
+                } else if let Some(right) = name.strip_prefix("forebay-").and_then(|end| nearest(end, ["key", "delay"]))
+                {
                     return Err(wrong(&format_args!("it is unknown; did you mean forebay-{right}?")));
                 }
                 false
@@ -208,7 +209,8 @@ impl BatchEvent<'_> {
             (Some(data), None, None) => (Bytes::copy_from_slice(data.get().as_bytes()), "application/json"),
             (None, Some(text), None) => (text.into(), "text/plain; charset=utf-8"),
             (None, None, Some(base64)) => {
-                let bytes = BASE64_STANDARD.decode(base64).map_err(|error| Problem::malformed(error).within("base64"))?;
+                let bytes =
+                    BASE64_STANDARD.decode(base64).map_err(|error| Problem::malformed(error).within("base64"))?;
                 (bytes.into(), "application/octet-stream")
             }
             _ => return Err(Problem::malformed("give the body in exactly one of data, text and base64")),

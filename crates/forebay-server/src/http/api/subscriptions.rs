@@ -44,10 +44,16 @@ pub fn routes() -> [Route; 9] {
             .about("deleteSubscription", "Delete a subscription", "Its backlog and its dead letters go with it.")
             .gives_other(204, "Deleted.", None)
             .refuses(&[409]),
-        acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/pause", Access::Admin, pause))
-            .about("pause", "Pause a subscription", "Nothing is handed out, and the backlog builds up."),
-        acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/resume", Access::Admin, resume))
-            .about("resume", "Resume a subscription", "Ends a pause, or revives an expired subscription."),
+        acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/pause", Access::Admin, pause)).about(
+            "pause",
+            "Pause a subscription",
+            "Nothing is handed out, and the backlog builds up.",
+        ),
+        acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/resume", Access::Admin, resume)).about(
+            "resume",
+            "Resume a subscription",
+            "Ends a pause, or revives an expired subscription.",
+        ),
         acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/seek", Access::Admin, seek))
             .about("seek", "Move a subscription", "Replays or skips events. Receipts from before it are stale.")
             .takes::<SeekRequest>(),

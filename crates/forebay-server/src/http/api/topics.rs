@@ -8,7 +8,9 @@ use http::{Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::shapes::{Encoding, EncodingQuery, Event, TopicSettings, applied_status, object_answer, page_answer, page_limit};
+use super::shapes::{
+    Encoding, EncodingQuery, Event, TopicSettings, applied_status, object_answer, page_answer, page_limit,
+};
 use crate::config::inline_schema;
 use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
 

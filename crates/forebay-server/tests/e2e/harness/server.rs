@@ -188,7 +188,8 @@ impl Server {
     /// Rewrites the file, sends SIGHUP, and says whether the server took it.
     #[track_caller]
     pub fn reload(&self, config: &str) -> bool {
-        let outcomes = || ["reloaded the configuration", "the running one stays"].map(|text| self.log().matches(text).count());
+        let outcomes =
+            || ["reloaded the configuration", "the running one stays"].map(|text| self.log().matches(text).count());
         let before = outcomes();
         self.write("forebay.toml", config);
         self.signal(Signal::HUP);

@@ -112,7 +112,8 @@ impl Target {
         let _runtime = RUNTIME.enter();
         let listener = listener::listen(self.socket.lock().take().unwrap()).unwrap();
         let shared = self.shared.clone();
-        let record = |head, body| async { tokio::task::spawn_blocking(move || shared.record(head, body)).await.unwrap() };
+        let record =
+            |head, body| async { tokio::task::spawn_blocking(move || shared.record(head, body)).await.unwrap() };
         let router = Router::new().fallback(record).layer(DefaultBodyLimit::disable());
         RUNTIME.spawn(listener::serve(listener, router, self.tls.clone(), self.stop.clone()));
     }
