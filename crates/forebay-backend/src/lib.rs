@@ -7,6 +7,8 @@ pub mod broker;
 pub mod clock;
 pub mod embedded;
 mod error;
+#[cfg(feature = "rabbitmq")]
+mod rabbitmq;
 mod traits;
 
 pub use error::{Error, Result};

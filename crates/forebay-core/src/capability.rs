@@ -86,7 +86,12 @@ impl BackendOption {
 
 const REDIS_OPTIONS: &[BackendOption] = &[];
 
-const RABBITMQ_OPTIONS: &[BackendOption] = &[];
+const RABBITMQ_OPTIONS: &[BackendOption] = &[
+    BackendOption::path("tls_ca", "A PEM file of certificate authorities to trust, beside the system's."),
+    BackendOption::path("tls_cert", "The client's certificate, as PEM."),
+    BackendOption::path("tls_key", "The client's private key, as PEM."),
+    BackendOption::text("consumer_timeout", "The broker's setting of that name, if it is not `\"30m\"`."),
+];
 
 /// The usual ones. Any other dotted name goes to librdkafka too, which refuses what it does not know.
 const KAFKA_OPTIONS: &[BackendOption] = &[

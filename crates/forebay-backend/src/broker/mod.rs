@@ -29,7 +29,8 @@ pub fn connect(spec: BrokerSpec) -> Result<Arc<dyn Backend>> {
     match spec.settings.kind {
         // redis
 
-        // rabbitmq
+        #[cfg(feature = "rabbitmq")]
+        forebay_core::capability::BackendKind::RabbitMq => crate::rabbitmq::RabbitMq::connect(spec),
 
         // kafka
         kind => Err(Error::Unsupported(format!("this build of Forebay leaves out the {kind:?} back end"))),

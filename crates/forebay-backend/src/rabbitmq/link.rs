@@ -1,0 +1,211 @@
+//! A connection that is made again on demand, and calls on it that end in time.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use forebay_core::settings::BackendSettings;
+use lapin::tcp::{OwnedIdentity, OwnedTLSConfig};
+use lapin::uri::{AMQPScheme, AMQPUri};
+use lapin::{Channel, Connection, ConnectionProperties, ErrorKind};
+use parking_lot::Mutex;
+
+use crate::{Error, Result};
+
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(8);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(6);
+/// A failure to connect answers every caller for this long.
+const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+const HEARTBEAT_SECONDS: u16 = 5;
+
+pub const BLOCKED: &str = "RabbitMQ has raised a memory or disk alarm, and takes no publishes until it clears";
+
+pub const ACCESS_REFUSED: u16 = 403;
+pub const NOT_FOUND: u16 = 404;
+pub const RESOURCE_LOCKED: u16 = 405;
+pub const PRECONDITION_FAILED: u16 = 406;
+
+/// A failed call, with the broker's reply code if it gave one.
+#[derive(Clone, Debug)]
+pub struct Fault {
+    pub code: Option<u16>,
+    pub text: String,
+}
+
+impl Fault {
+    pub fn new(text: impl Into<String>) -> Self {
+        Self { code: None, text: text.into() }
+    }
+
+    pub fn is(&self, code: u16) -> bool {
+        self.code == Some(code)
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.text)
+    }
+}
+
+impl From<lapin::Error> for Fault {
+    fn from(error: lapin::Error) -> Self {
+        match error.kind() {
+            ErrorKind::ProtocolError(reply) => {
+                Self { code: Some(reply.get_id()), text: format!("RabbitMQ answered {}", reply.get_message()) }
+            }
+            _ => Self::new(format!("the connection to RabbitMQ failed: {error}")),
+        }
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        Self::Unavailable(fault.text)
+    }
+}
+
+pub type Answer<T> = std::result::Result<T, Fault>;
+
+pub async fn call<T, E: Into<Fault>>(work: impl Future<Output = std::result::Result<T, E>>) -> Answer<T> {
+    match tokio::time::timeout(CALL_TIMEOUT, work).await {
+        Ok(answer) => answer.map_err(Into::into),
+        Err(_) => Err(Fault::new(format!("RabbitMQ did not answer within {CALL_TIMEOUT:?}"))),
+    }
+}
+
+/// Closes a channel and waits until the broker has taken back what it held. One that fails to close is dead anyway.
+pub async fn close(channel: &Channel) {
+    let _ = call(channel.close(200, "OK".into())).await;
+}
+
+/// Where the broker is, and how to log in.
+#[derive(Clone)]
+pub struct Endpoint {
+    uri: AMQPUri,
+    tls: OwnedTLSConfig,
+}
+
+impl Endpoint {
+    pub fn new(settings: &BackendSettings) -> Result<Self> {
+        let mut uri: AMQPUri = settings.url.expose().parse().map_err(|_| {
+            Error::Invalid("the back end's url is not of the form amqp://USER:PASSWORD@HOST:PORT/VHOST".into())
+        })?;
+        uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
+        // Other clients read a bare trailing slash as the default virtual host.
+        if uri.vhost.is_empty() {
+            uri.vhost = "/".into();
+        }
+        let read = |option: &str| {
+            let Some(path) = settings.options.get(option) else { return Ok(None) };
+            if uri.scheme != AMQPScheme::AMQPS {
+                return Err(Error::Invalid(format!("{option} needs a url that begins amqps://")));
+            }
+            let text = std::fs::read_to_string(path.expose());
+            text.map(Some).map_err(|error| Error::Invalid(format!("cannot read {option} {}: {error}", path.expose())))
+        };
+        let identity = match (read("tls_cert")?, read("tls_key")?) {
+            (Some(pem), Some(key)) => Some(OwnedIdentity::PKCS8 { pem: pem.into(), key: key.into() }),
+            (None, None) => None,
+            _ => return Err(Error::Invalid("tls_cert and tls_key go together".into())),
+        };
+        let tls = OwnedTLSConfig { identity, cert_chain: read("tls_ca")? };
+        // An error means that the program has already chosen a provider.
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        Ok(Self { uri, tls })
+    }
+
+    pub fn with_heartbeat(mut self, seconds: u16) -> Self {
+        self.uri.query.heartbeat = Some(seconds);
+        self
+    }
+
+    async fn connect(&self, name: &str) -> Answer<Connection> {
+        let properties = ConnectionProperties::default().with_connection_name(name.into());
+        let runtime = lapin::runtime::default_runtime()?;
+        let connecting = Connection::connect_uri_with_config(self.uri.clone(), properties, self.tls.clone(), runtime);
+        let why = match tokio::time::timeout(CONNECT_TIMEOUT, connecting).await {
+            Ok(Ok(connection)) => return Ok(connection),
+            Ok(Err(error)) => match error.kind() {
+                ErrorKind::ProtocolError(reply) if reply.get_id() == ACCESS_REFUSED => {
+                    "it refused the log-in: the user name or password is wrong".to_owned()
+                }
+                ErrorKind::ProtocolError(reply) => reply.get_message().to_string(),
+                ErrorKind::IOError(error) => error.to_string(),
+                _ => error.to_string(),
+            },
+            Err(_) => format!("it did not answer within {CONNECT_TIMEOUT:?}"),
+        };
+        let address = &self.uri.authority;
+        Err(Fault::new(format!("cannot connect to RabbitMQ at {}:{}: {why}", address.host, address.port)))
+    }
+}
+
+pub struct Link {
+    endpoint: Endpoint,
+    name: &'static str,
+    current: Mutex<Option<Arc<Connection>>>,
+    /// Held while connecting.
+    last_failure: tokio::sync::Mutex<Option<(Instant, Fault)>>,
+    closed: AtomicBool,
+}
+
+impl Link {
+    pub fn new(endpoint: Endpoint, name: &'static str) -> Self {
+        Self { endpoint, name, current: Mutex::default(), last_failure: Default::default(), closed: false.into() }
+    }
+
+    fn live(&self) -> Option<Arc<Connection>> {
+        self.current.lock().clone().filter(|connection| connection.status().connected())
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.live().is_some_and(|connection| connection.status().blocked())
+    }
+
+    /// Returns once an alarm has blocked the connection.
+    pub async fn blocked(&self) {
+        while !self.is_blocked() {
+            tokio::time::sleep(RECONNECT_PAUSE).await;
+        }
+    }
+
+    pub async fn connection(&self) -> Answer<Arc<Connection>> {
+        match self.live() {
+            Some(connection) => Ok(connection),
+            None => call(self.reconnect()).await,
+        }
+    }
+
+    async fn reconnect(&self) -> Answer<Arc<Connection>> {
+        let mut last_failure = self.last_failure.lock().await;
+        if let Some(connection) = self.live() {
+            return Ok(connection);
+        }
+        if self.closed.load(Ordering::Relaxed) {
+            return Err(Fault::new("the connection to RabbitMQ has been closed"));
+        }
+        if let Some((_, fault)) = last_failure.as_ref().filter(|(at, _)| at.elapsed() < RECONNECT_PAUSE) {
+            return Err(fault.clone());
+        }
+        let connected = self.endpoint.connect(self.name).await.map(Arc::new);
+        *self.current.lock() = connected.clone().ok();
+        *last_failure = connected.clone().err().map(|fault| (Instant::now(), fault));
+        connected
+    }
+
+    /// A channel of the caller's own, which closes when it is dropped. Any refusal by the broker closes it too.
+    pub async fn channel(&self) -> Answer<Channel> {
+        call(async { Answer::Ok(self.connection().await?.create_channel().await?) }).await
+    }
+
+    pub async fn close(&self) {
+        self.closed.store(true, Ordering::Relaxed);
+        let connection = self.current.lock().take();
+        if let Some(connection) = connection {
+            let _ = tokio::time::timeout(CLOSE_TIMEOUT, connection.close(200, "OK".into())).await;
+        }
+    }
+}

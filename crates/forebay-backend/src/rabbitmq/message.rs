@@ -1,0 +1,329 @@
+//! Events as AMQP messages, with no envelope around the body.
+
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicI64, Ordering};
+
+use bytes::Bytes;
+use compact_str::format_compact;
+use forebay_core::event::{ATTRIBUTE_BYTES_MAX, ATTRIBUTES_MAX, Attributes, Event, EventId, KEY_BYTES_MAX, NewEvent};
+use forebay_core::feed::DeadLetter;
+use forebay_core::time::Timestamp;
+use lapin::BasicProperties;
+use lapin::message::Delivery;
+use lapin::types::{AMQPValue, FieldTable, ShortString, is_sendable_short_string};
+
+use crate::{Error, Result, clock};
+
+const KEY: &str = "forebay-key";
+/// Only where `message_id` holds the attribute of that name.
+const ID: &str = "forebay-id";
+/// Microseconds. It marks a message as Forebay's own, whose attributes are all among its headers.
+const PUBLISHED: &str = "forebay-published-at";
+const REDRIVEN: &str = "forebay-redriven-at";
+/// A dead letter's place in its queue.
+const BURIED: &str = "forebay-buried-at";
+const FAILED: &str = "forebay-failed-at";
+const ATTEMPTS: &str = "forebay-attempts";
+const ERROR: &str = "forebay-error";
+const DELIVERY_COUNT: &str = "x-delivery-count";
+/// Headers that mean something to Forebay or to the broker, and so are not attributes.
+const RESERVED: [&str; 12] =
+    [KEY, ID, PUBLISHED, REDRIVEN, BURIED, FAILED, ATTEMPTS, ERROR, DELIVERY_COUNT, "x-acquired-count", "CC", "BCC"];
+/// All of a message's headers must fit one frame.
+const ERROR_BYTES_MAX: usize = 8 * 1024;
+
+const MESSAGE_ID: &str = "message_id";
+const DELIVERY_MODE: &str = "delivery_mode";
+const TRANSIENT: u8 = 1;
+pub const PERSISTENT: u8 = 2;
+
+type Getter = fn(&BasicProperties) -> &Option<ShortString>;
+type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
+/// The properties that are attributes of the same name.
+const PROPERTIES: [(&str, Getter, Setter); 5] = [
+    ("app_id", BasicProperties::app_id, BasicProperties::with_app_id),
+    ("content_encoding", BasicProperties::content_encoding, BasicProperties::with_content_encoding),
+    ("correlation_id", BasicProperties::correlation_id, BasicProperties::with_correlation_id),
+    ("reply_to", BasicProperties::reply_to, BasicProperties::with_reply_to),
+    ("type", BasicProperties::kind, BasicProperties::with_type),
+];
+
+/// Now, and later than every earlier stamp, so that stamps can restore an order.
+pub fn stamp() -> Timestamp {
+    static LAST: AtomicI64 = AtomicI64::new(0);
+    let now = clock::now().as_micros();
+    let last = LAST.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |last| Some(now.max(last + 1)));
+    Timestamp::from_micros(now.max(last.unwrap_or_default() + 1))
+}
+
+/// Gives an event its id, unless AMQP cannot carry it.
+pub fn admit(event: NewEvent) -> Result<Event> {
+    static PROCESS: LazyLock<u64> = LazyLock::new(|| fastrand::u64(..1 << 40));
+    if event.content_type.as_ref().is_some_and(|text| !is_sendable_short_string(text)) {
+        return Err(Error::Invalid("on RabbitMQ a content type is at most 255 bytes".into()));
+    }
+    for name in event.attributes.keys() {
+        if RESERVED.contains(&name.as_str()) {
+            return Err(Error::Invalid(format!("on RabbitMQ the attribute name {name} is reserved")));
+        }
+        if !is_sendable_short_string(name) {
+            return Err(Error::Invalid("on RabbitMQ an attribute's name is at most 255 bytes".into()));
+        }
+    }
+    let at = stamp();
+    Ok(event.stored(format_compact!("{:013x}-{:010x}", at.as_micros(), *PROCESS), 0, at))
+}
+
+fn short(text: &str) -> Option<ShortString> {
+    is_sendable_short_string(text).then(|| text.into())
+}
+
+pub struct Outgoing {
+    pub routing_key: ShortString,
+    pub body: Bytes,
+    pub properties: BasicProperties,
+}
+
+impl Outgoing {
+    pub fn event(event: &Event, persistent: bool) -> Self {
+        let transient = !persistent || event.attributes.get(DELIVERY_MODE).is_some_and(|mode| mode == "1");
+        Self::new(event, if transient { TRANSIENT } else { PERSISTENT }, FieldTable::default())
+    }
+
+    pub fn redriven(event: &Event, at: Timestamp) -> Self {
+        let mut headers = FieldTable::default();
+        headers.insert(REDRIVEN.into(), AMQPValue::LongLongInt(at.as_micros()));
+        Self::new(event, PERSISTENT, headers)
+    }
+
+    pub fn letter(letter: &DeadLetter) -> Self {
+        let error = &letter.error[..letter.error.floor_char_boundary(ERROR_BYTES_MAX)];
+        let mut headers = FieldTable::default();
+        headers.insert(BURIED.into(), AMQPValue::LongLongInt(stamp().as_micros()));
+        headers.insert(FAILED.into(), AMQPValue::LongLongInt(letter.failed_at.as_micros()));
+        headers.insert(ATTEMPTS.into(), AMQPValue::LongLongInt(letter.attempts.into()));
+        headers.insert(ERROR.into(), AMQPValue::LongString(error.into()));
+        Self::new(&letter.event, PERSISTENT, headers)
+    }
+
+    fn new(event: &Event, delivery_mode: u8, mut headers: FieldTable) -> Self {
+        let mut properties = BasicProperties::default()
+            .with_delivery_mode(delivery_mode)
+            .with_timestamp(event.published_at.as_millis().unsigned_abs() / 1000);
+        if let Some(content_type) = event.content_type.as_deref().and_then(short) {
+            properties = properties.with_content_type(content_type);
+        }
+        let mut message_id = None;
+        for (name, value) in &event.attributes {
+            let property = PROPERTIES.iter().find(|(property, ..)| property == name);
+            if let Some(((_, _, set), value)) = property.and_then(|property| Some((property, short(value)?))) {
+                properties = set(properties, value);
+            } else if name == MESSAGE_ID && is_sendable_short_string(value) {
+                message_id = short(value);
+                headers.insert(ID.into(), AMQPValue::LongString(event.id.as_str().into()));
+            } else if let Some(name) = short(name) {
+                headers.insert(name, AMQPValue::LongString(value.as_str().into()));
+            }
+        }
+        if let Some(key) = &event.key {
+            headers.insert(KEY.into(), AMQPValue::LongString(key.as_str().into()));
+        }
+        headers.insert(PUBLISHED.into(), AMQPValue::LongLongInt(event.published_at.as_micros()));
+        let message_id = message_id.unwrap_or_else(|| ShortString::truncated(event.id.as_str()));
+        Self {
+            routing_key: event.key.as_deref().and_then(short).unwrap_or_default(),
+            body: event.body.clone(),
+            properties: properties.with_message_id(message_id).with_headers(headers),
+        }
+    }
+}
+
+fn header<'a>(properties: &'a BasicProperties, name: &str) -> Option<&'a AMQPValue> {
+    properties.headers().as_ref()?.inner().get(name)
+}
+
+fn number(properties: &BasicProperties, name: &str) -> Option<i64> {
+    json(header(properties, name)?).as_i64()
+}
+
+fn time(properties: &BasicProperties, name: &str) -> Option<Timestamp> {
+    number(properties, name).map(Timestamp::from_micros)
+}
+
+fn json(value: &AMQPValue) -> serde_json::Value {
+    match value {
+        AMQPValue::Boolean(value) => (*value).into(),
+        AMQPValue::ShortShortInt(value) => (*value).into(),
+        AMQPValue::ShortShortUInt(value) => (*value).into(),
+        AMQPValue::ShortInt(value) => (*value).into(),
+        AMQPValue::ShortUInt(value) => (*value).into(),
+        AMQPValue::LongInt(value) => (*value).into(),
+        AMQPValue::LongUInt(value) => (*value).into(),
+        AMQPValue::LongLongInt(value) => (*value).into(),
+        AMQPValue::Timestamp(value) => (*value).into(),
+        AMQPValue::Float(value) => (*value).into(),
+        AMQPValue::Double(value) => (*value).into(),
+        AMQPValue::DecimalValue(decimal) => (f64::from(decimal.value) / 10_f64.powi(decimal.scale.into())).into(),
+        AMQPValue::ShortString(text) => text.as_str().into(),
+        AMQPValue::LongString(text) => String::from_utf8_lossy(text.as_bytes()).into(),
+        AMQPValue::ByteArray(bytes) => String::from_utf8_lossy(bytes.as_slice()).into(),
+        AMQPValue::FieldArray(items) => items.into_iter().map(json).collect(),
+        AMQPValue::FieldTable(table) => table.into_iter().map(|(name, value)| (name.as_str(), json(value))).collect(),
+        AMQPValue::Void => serde_json::Value::Null,
+    }
+}
+
+fn text(value: &AMQPValue) -> String {
+    match json(value) {
+        serde_json::Value::String(text) => text,
+        other => other.to_string(),
+    }
+}
+
+fn attributes(properties: &BasicProperties, is_own: bool) -> Attributes {
+    let mut all: Vec<(String, String)> = Vec::new();
+    all.extend(PROPERTIES.iter().filter_map(|(name, get, _)| Some(((*name).into(), get(properties).clone()?.into()))));
+    if !is_own || header(properties, ID).is_some() {
+        all.extend(properties.message_id().clone().map(|id| (MESSAGE_ID.into(), id.into())));
+    }
+    if !is_own && *properties.delivery_mode() == Some(TRANSIENT) {
+        all.push((DELIVERY_MODE.into(), TRANSIENT.to_string()));
+    }
+    for (name, value) in properties.headers().iter().flatten() {
+        let name = if is_own { name.to_string() } else { name.as_str().to_ascii_lowercase() };
+        if !RESERVED.contains(&name.as_str()) && is_sendable_short_string(&name) {
+            all.push((name, text(value)));
+        }
+    }
+    let (mut attributes, mut room) = (Attributes::new(), ATTRIBUTE_BYTES_MAX);
+    for (name, value) in all {
+        if let Some(left) = room.checked_sub(name.len() + value.len()).filter(|_| attributes.len() < ATTRIBUTES_MAX) {
+            room = left;
+            attributes.entry(name).or_insert(value);
+        }
+    }
+    attributes
+}
+
+/// The id of a message that has none: a hash of all that stays the same when it is delivered again.
+fn derived_id(delivery: &Delivery, attributes: &Attributes) -> EventId {
+    let mut hash = xxhash_rust::xxh3::Xxh3::new();
+    let properties = &delivery.properties;
+    let key = header(properties, KEY).map(text);
+    let described = (&delivery.routing_key, properties.content_type(), properties.timestamp(), key, attributes);
+    hash.update(&serde_json::to_vec(&described).unwrap_or_default());
+    hash.update(&delivery.data);
+    format_compact!("{:032x}", hash.digest128())
+}
+
+/// A delivery, read. Reading never fails, so that no message can block those behind it.
+pub struct Incoming {
+    pub tag: u64,
+    pub event: Event,
+    pub redriven_at: Option<Timestamp>,
+    /// When Forebay put it in this queue; `None` for another program's message.
+    pub stamp: Option<Timestamp>,
+    /// How often a quorum queue has taken it back. Classic queues keep no count.
+    pub returns: i64,
+}
+
+impl Incoming {
+    pub fn new(delivery: Delivery) -> Self {
+        let properties = &delivery.properties;
+        let published_at = time(properties, PUBLISHED);
+        let attributes = attributes(properties, published_at.is_some());
+        let given_id = header(properties, ID).map(text).or_else(|| properties.message_id().clone().map(String::from));
+        let id = given_id
+            .filter(|id| (1..=255).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic()))
+            .map_or_else(|| derived_id(&delivery, &attributes), EventId::from);
+        // On the default exchange the routing key is only the queue's name.
+        let routed = !delivery.exchange.is_empty() && !delivery.routing_key.is_empty();
+        let key = header(properties, KEY).map(text).or_else(|| routed.then(|| delivery.routing_key.to_string()));
+        let redriven_at = time(properties, REDRIVEN);
+        let stamp = time(properties, BURIED).or(redriven_at).or(published_at);
+        let returns = number(properties, DELIVERY_COUNT).unwrap_or(0);
+        let published_at = published_at.unwrap_or_else(|| producers_time(properties));
+
+        let mut event = NewEvent::new(delivery.data);
+        event.content_type = delivery.properties.content_type().as_ref().map(|text| text.as_str().into());
+        event.key = key.map(|key| key[..key.floor_char_boundary(KEY_BYTES_MAX)].into());
+        event.attributes = attributes;
+        Self { tag: delivery.delivery_tag, event: event.stored(id, 0, published_at), redriven_at, stamp, returns }
+    }
+}
+
+/// A `timestamp` that cannot be seconds since 1970 gives way to the time of arrival, so that it expires no event.
+fn producers_time(properties: &BasicProperties) -> Timestamp {
+    const YEAR_2001: u64 = 1_000_000_000;
+    let seconds = properties.timestamp().filter(|seconds| *seconds >= YEAR_2001).and_then(|n| i64::try_from(n).ok());
+    seconds.map_or(Timestamp::MAX, |seconds| Timestamp::from_millis(seconds.saturating_mul(1000))).min(clock::now())
+}
+
+/// A delivery from a dead-letter queue, with its place there.
+pub fn read_letter(delivery: Delivery) -> (Timestamp, DeadLetter) {
+    let properties = &delivery.properties;
+    let attempts = number(properties, ATTEMPTS).and_then(|count| u32::try_from(count).ok()).unwrap_or(0);
+    let (error, failed_at) = (header(properties, ERROR).map(text).unwrap_or_default(), time(properties, FAILED));
+    let Incoming { event, stamp, .. } = Incoming::new(delivery);
+    let place = stamp.unwrap_or(event.published_at);
+    (place, DeadLetter { event: event.into(), attempts, error, failed_at: failed_at.unwrap_or(place) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn delivery(properties: BasicProperties, body: &[u8]) -> Delivery {
+        Delivery { properties, ..Delivery::mock(1, "".into(), "queue".into(), false, body.to_vec()) }
+    }
+
+    #[test]
+    fn attributes_that_are_properties_travel_as_properties_and_come_back() {
+        let event = NewEvent::new("x")
+            .with_attribute("correlation_id", "c")
+            .with_attribute("message_id", "m")
+            .with_attribute("delivery_mode", "1")
+            .with_attribute("app_id", "too long for a property ".repeat(20));
+        let event = admit(event).unwrap();
+        let Outgoing { properties, body, .. } = Outgoing::event(&event, true);
+        assert_eq!((properties.correlation_id(), properties.message_id()), (&Some("c".into()), &Some("m".into())));
+        assert_eq!((properties.delivery_mode(), properties.app_id()), (&Some(1), &None));
+        assert_eq!(Incoming::new(delivery(properties, &body)).event, event);
+    }
+
+    #[test]
+    fn a_foreign_message_keeps_its_id_through_redeliveries_and_as_a_dead_letter() {
+        let counted = |count| {
+            let mut headers = FieldTable::default();
+            headers.insert(DELIVERY_COUNT.into(), AMQPValue::LongLongInt(count));
+            headers.insert("Tenant".into(), AMQPValue::LongInt(7));
+            BasicProperties::default().with_headers(headers).with_message_id("not an id\n".into())
+        };
+        let event = Incoming::new(delivery(counted(0), b"a")).event;
+        assert_eq!(event.attributes["tenant"], "7");
+        assert_eq!(event.id, Incoming::new(delivery(counted(3), b"a")).event.id);
+        assert_ne!(event.id, Incoming::new(delivery(counted(0), b"b")).event.id);
+
+        let letter = DeadLetter { event: event.into(), attempts: 2, error: "500".into(), failed_at: clock::now() };
+        assert_eq!(read_letter(delivery(Outgoing::letter(&letter).properties, b"a")).1, letter);
+    }
+
+    #[test]
+    fn a_timestamp_that_is_not_seconds_since_1970_makes_no_event_old() {
+        for wrong in [0, 86_400, 1_700_000_000_000, u64::MAX] {
+            let before = clock::now();
+            let at = producers_time(&BasicProperties::default().with_timestamp(wrong));
+            assert!(before <= at && at <= clock::now(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn what_amqp_cannot_carry_is_refused() {
+        let long = "x".repeat(256);
+        let plain = || NewEvent::new("");
+        for event in [plain().with_content_type(&long), plain().with_attribute(long, ""), plain().with_attribute("CC", "")]
+        {
+            assert!(matches!(admit(event), Err(Error::Invalid(_))));
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Confirmed, mandatory publishes.
+
+use futures_util::future::try_join_all;
+use lapin::message::Delivery;
+use lapin::options::BasicPublishOptions;
+use lapin::types::ShortString;
+use lapin::{Channel, Confirmation, PublisherConfirm};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use super::link::{Answer, BLOCKED, Fault, Link, call};
+use super::message::Outgoing;
+
+const CHANNELS_MAX: usize = 128;
+
+#[derive(Clone, Copy)]
+pub enum Route<'a> {
+    Exchange(&'a ShortString),
+    Queue(&'a ShortString),
+}
+
+/// What the broker made of some messages. Those not listed are safe with it.
+#[derive(Default)]
+pub struct Outcome {
+    /// No queue would take these.
+    pub returned: Vec<Delivery>,
+    /// A queue was full, or failed.
+    pub rejected: usize,
+}
+
+impl Outcome {
+    pub fn into_safe(self, queue: &ShortString) -> Answer<()> {
+        match self {
+            Self { rejected: 1.., .. } => Err(Fault::new(format!("RabbitMQ's queue {queue} refused a message"))),
+            Self { returned, .. } if returned.is_empty() => Ok(()),
+            _ => Err(Fault::new(format!("RabbitMQ's queue {queue} has been deleted"))),
+        }
+    }
+}
+
+/// Writes messages to the socket, in order, without waiting for the broker.
+pub async fn send(channel: &Channel, route: Route<'_>, messages: Vec<Outgoing>) -> Answer<Vec<PublisherConfirm>> {
+    let options = BasicPublishOptions { mandatory: true, ..BasicPublishOptions::default() };
+    // lapin queues a publish when it is first polled, and a join first polls in order.
+    let sending = messages.into_iter().map(|Outgoing { routing_key, body, properties }| async move {
+        let (exchange, key) = match route {
+            Route::Exchange(exchange) => (exchange.clone(), routing_key),
+            Route::Queue(queue) => (ShortString::default(), queue.clone()),
+        };
+        channel.basic_publish(exchange, key, options, &body, properties).await
+    });
+    call(try_join_all(sending)).await
+}
+
+pub async fn confirm(confirms: Vec<PublisherConfirm>) -> Answer<Outcome> {
+    let mut outcome = Outcome::default();
+    for confirmation in call(try_join_all(confirms)).await? {
+        match confirmation {
+            Confirmation::Ack(returned) => outcome.returned.extend(returned.map(|returned| returned.delivery)),
+            Confirmation::Nack(_) | Confirmation::NotRequested => outcome.rejected += 1,
+        }
+    }
+    Ok(outcome)
+}
+
+/// Each publish has a channel to itself. lapin pins a returned message on whichever confirm comes next, so on a
+/// shared channel one caller's dropped message could pass as stored; and a refusal closes the whole channel.
+pub struct Publisher {
+    pub link: Link,
+    idle: Mutex<Vec<Channel>>,
+    turns: Semaphore,
+}
+
+impl Publisher {
+    pub fn new(link: Link) -> Self {
+        Self { link, idle: Mutex::default(), turns: Semaphore::new(CHANNELS_MAX) }
+    }
+
+    pub async fn confirming_channel(&self) -> Answer<Channel> {
+        let channel = self.link.channel().await?;
+        call(channel.confirm_select(Default::default())).await?;
+        Ok(channel)
+    }
+
+    /// After an error, the messages may or may not have been stored.
+    pub async fn publish(&self, route: Route<'_>, messages: Vec<Outgoing>) -> Answer<Outcome> {
+        if self.link.is_blocked() {
+            return Err(Fault::new(BLOCKED));
+        }
+        call(async {
+            let _turn = self.turns.acquire().await;
+            let idle = std::iter::from_fn(|| self.idle.lock().pop()).find(|channel| channel.status().connected());
+            let channel = match idle {
+                Some(channel) => channel,
+                None => self.confirming_channel().await?,
+            };
+            let outcome = confirm(send(&channel, route, messages).await?).await?;
+            self.idle.lock().push(channel);
+            Answer::Ok(outcome)
+        })
+        .await
+    }
+
+    /// Succeeds only if the queue has every message.
+    pub async fn store(&self, queue: &ShortString, messages: Vec<Outgoing>) -> Answer<()> {
+        if messages.is_empty() {
+            return Ok(());
+        }
+        self.publish(Route::Queue(queue), messages).await?.into_safe(queue)
+    }
+}

@@ -1,0 +1,88 @@
+//! Reading a side queue from its head. What is not acknowledged goes back to it.
+
+use futures_util::StreamExt;
+use futures_util::future::try_join_all;
+use lapin::message::Delivery;
+use lapin::options::BasicAckOptions;
+use lapin::types::ShortString;
+use lapin::{Channel, Consumer};
+
+use super::layout::measure;
+use super::link::{self, Answer, Fault, Link, call};
+
+/// Small, because bodies may be large and a page should disturb little more than it shows.
+const STRIDE: u16 = 128;
+
+/// Starts a consumer that may hold `prefetch` unacknowledged messages.
+pub async fn consume(channel: &Channel, queue: &ShortString, number: u64, prefetch: u16) -> Answer<Consumer> {
+    call(channel.basic_qos(prefetch, Default::default())).await?;
+    // A quorum queue takes back the messages of a dead channel's consumers in the order of their tags.
+    let tag = ShortString::truncated(format!("forebay-{number:010}"));
+    call(channel.basic_consume(queue.clone(), tag, Default::default(), Default::default())).await
+}
+
+pub async fn acknowledge(channel: &Channel, tags: impl IntoIterator<Item = u64>) -> Answer<()> {
+    call(try_join_all(tags.into_iter().map(|tag| channel.basic_ack(tag, BasicAckOptions::default())))).await.map(drop)
+}
+
+pub struct Scan {
+    channel: Channel,
+    queue: ShortString,
+    /// Of the messages that were ready at the start.
+    unread: u32,
+    /// The present stride's consumer, and how many messages it has yet to give.
+    stride: Option<(Consumer, u16)>,
+    strides: u64,
+}
+
+impl Scan {
+    pub async fn start(link: &Link, queue: &ShortString) -> Answer<Self> {
+        let channel = link.channel().await?;
+        let unread = measure(&channel, queue).await?.message_count();
+        Ok(Self { channel, queue: queue.clone(), unread, stride: None, strides: 0 })
+    }
+
+    /// Whether every message that the broker has sent has been read. Only then may messages be acknowledged, or the
+    /// broker would send more in their place.
+    pub fn is_between_strides(&self) -> bool {
+        self.stride.is_none()
+    }
+
+    pub async fn next(&mut self) -> Answer<Option<Delivery>> {
+        let (mut consumer, left) = match self.stride.take() {
+            Some(stride) => stride,
+            None if self.unread == 0 => return Ok(None),
+            None => {
+                let length = u16::try_from(self.unread).unwrap_or(STRIDE).min(STRIDE);
+                self.strides += 1;
+                (consume(&self.channel, &self.queue, self.strides, length).await?, length)
+            }
+        };
+        let delivery = call(async { consumer.next().await.transpose() }).await?;
+        let delivery = delivery.ok_or_else(|| Fault::new(format!("the queue {} has been deleted", self.queue)))?;
+        self.unread -= 1;
+        if left > 1 {
+            self.stride = Some((consumer, left - 1));
+        } else {
+            call(self.channel.basic_cancel(consumer.tag(), Default::default())).await?;
+        }
+        Ok(Some(delivery))
+    }
+
+    pub async fn acknowledge(&self, tags: impl IntoIterator<Item = u64>) -> Answer<()> {
+        acknowledge(&self.channel, tags).await
+    }
+
+    /// Waits until the queue has the acks, and has the other messages back.
+    pub async fn finish(self) -> Answer<()> {
+        let read_any = self.strides > 0;
+        if read_any {
+            // A quorum queue hears of a closed channel some time after the broker has confirmed the close.
+            let all = lapin::options::BasicNackOptions { multiple: true, requeue: true };
+            call(self.channel.basic_nack(0, all)).await?;
+            measure(&self.channel, &self.queue).await?;
+        }
+        link::close(&self.channel).await;
+        Ok(())
+    }
+}

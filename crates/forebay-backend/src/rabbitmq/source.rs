@@ -1,0 +1,292 @@
+//! One subscription's hold on its queue: settling events, and keeping the account and attempts in a journal.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use compact_str::ToCompactString;
+use forebay_core::capability::{BackendKind, Capability};
+use forebay_core::event::EventId;
+use forebay_core::feed::{DeadLetter, Found, SeekTo, Tries};
+use forebay_core::ledger::{Loss, LossReason};
+use serde::{Deserialize, Serialize};
+use tokio::sync::OwnedMutexGuard;
+use tokio::task::JoinHandle;
+
+use super::intake::{Intake, Plan};
+use super::journal::Journal;
+use super::letters::Letters;
+use super::link::Answer;
+use super::topic::{Activity, Place};
+use super::window::Window;
+use super::{Broker, layout};
+use crate::broker::{Account, Received, Settlement, Source, SourceParts};
+use crate::{Error, Page, Result, clock};
+
+/// The journal is compacted once it has this many more records than there are events with tries.
+const RECORDS_MAX: usize = 1000;
+const TRIES_PER_RECORD: usize = 200;
+/// By then an event that has not come back never will: someone else consumed it.
+const INHERITANCE_TIME: Duration = Duration::from_secs(60);
+
+/// A journal record: the whole account, and the tries that changed. `None` removes an event's tries.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Change<'a> {
+    account: Cow<'a, Account>,
+    tries: Vec<(EventId, Option<Tries>)>,
+}
+
+pub struct RabbitSource {
+    broker: Arc<Broker>,
+    topic: String,
+    intake: Arc<Intake>,
+    pump: Option<JoinHandle<()>>,
+    letters: Letters,
+    journal: Journal,
+    /// The journal lacks changes that were made during an alarm.
+    behind: bool,
+    account: Account,
+    /// Of events that have been handed over, by delivery tag.
+    tries: HashMap<u64, (EventId, Tries)>,
+    /// Of events that have yet to come back from an earlier owner.
+    inherited: HashMap<EventId, Tries>,
+    attached: Instant,
+    activity: Arc<Activity>,
+}
+
+impl RabbitSource {
+    /// `turn` is held until the broker has this source's events back.
+    pub async fn open(
+        broker: Arc<Broker>,
+        topic: &str,
+        place: Place,
+        plan: Plan,
+        turn: OwnedMutexGuard<()>,
+        activity: Arc<Activity>,
+    ) -> Result<(SourceParts, Arc<Intake>)> {
+        let mut journal = Journal::new(broker.clone(), place.journal);
+        let (mut account, mut inherited) = (Account::default(), HashMap::new());
+        for change in journal.read::<Change>().await? {
+            account = change.account.into_owned();
+            for (id, tries) in change.tries {
+                match tries {
+                    Some(tries) => inherited.insert(id, tries),
+                    None => inherited.remove(&id),
+                };
+            }
+        }
+        let dead = layout::find_queue(&broker.consuming, &place.dead).await?;
+        let dead = dead.map_or(0, |queue| queue.message_count().into());
+        // Letters that someone else removed stay in the ledger.
+        account.tally.discarded += account.tally.dead.saturating_sub(dead);
+        account.tally.dead = dead;
+
+        let intake = Intake::open(broker.clone(), plan).await?;
+        let running = intake.clone().run();
+        let pump = tokio::spawn(async move {
+            running.await;
+            drop(turn);
+        });
+        let source = Self {
+            letters: Letters::new(broker.clone(), place.dead),
+            broker,
+            topic: topic.into(),
+            intake: intake.clone(),
+            pump: Some(pump),
+            journal,
+            behind: false,
+            account,
+            tries: HashMap::new(),
+            inherited,
+            attached: Instant::now(),
+            activity,
+        };
+        source.report();
+        Ok((SourceParts { level: intake.level(), source: Box::new(source) }, intake))
+    }
+
+    fn report(&self) {
+        self.activity.saw(self.account.tally.total() + self.intake.inspect(Window::unfinished));
+    }
+
+    /// Events that the broker removed have no ids that Forebay could know.
+    fn lose(&mut self, count: u64) {
+        let (first_id, last_id) = Default::default();
+        let (topic, reason) = (self.topic.clone(), LossReason::Trimmed);
+        self.account.lose(Loss { topic, reason, count, first_id, last_id, at: clock::now() });
+    }
+
+    /// If the feed has failed because its queue was deleted, counts what went with it.
+    async fn check(&mut self) -> Result<()> {
+        let Err(error) = self.intake.check() else { return Ok(()) };
+        let queue = &self.intake.plan.queue;
+        if error == Error::Fenced || !matches!(layout::find_queue(&self.broker.consuming, queue).await, Ok(None)) {
+            return Err(error);
+        }
+        let error = Error::Unavailable(format!("RabbitMQ's queue {queue} has been deleted"));
+        if let count @ 1.. = self.intake.inspect(Window::unfinished) {
+            self.lose(count);
+            self.tries.clear();
+            self.inherited.clear();
+            self.compact().await?;
+        }
+        Err(error)
+    }
+
+    async fn compact(&mut self) -> Answer<()> {
+        if self.attached.elapsed() > INHERITANCE_TIME && self.intake.level().borrow().waiting == 0 {
+            self.inherited.clear();
+        }
+        let all = self.tries.values().map(|(id, tries)| (id, tries)).chain(&self.inherited);
+        let all: Vec<_> = all.map(|(id, tries)| (id.clone(), Some(tries.clone()))).collect();
+        let change = |tries: &[_]| Change { account: Cow::Borrowed(&self.account), tries: tries.to_vec() };
+        let changes: Vec<_> = all.chunks(TRIES_PER_RECORD).chain([&[][..]]).map(change).collect();
+        self.journal.compact(&changes).await
+    }
+
+    async fn write(&mut self, tries: Vec<(EventId, Option<Tries>)>, confirmed: bool) -> Answer<()> {
+        if self.behind || self.journal.length > RECORDS_MAX + self.tries.len() + self.inherited.len() {
+            return self.compact().await;
+        }
+        for tries in tries.chunks(TRIES_PER_RECORD).chain(tries.is_empty().then_some(&[][..])) {
+            self.journal.write(&Change { account: Cow::Borrowed(&self.account), tries: tries.to_vec() }).await?;
+        }
+        if confirmed { self.journal.flush().await } else { Ok(()) }
+    }
+
+    /// During an alarm nothing can be written, and only finishing events can end it. So the journal catches up later.
+    async fn record(&mut self, tries: Vec<(EventId, Option<Tries>)>, confirmed: bool) -> Result<()> {
+        let broker = self.broker.clone();
+        let written = tokio::select! {
+            biased;
+            () = broker.publisher.link.blocked() => None,
+            written = self.write(tries, confirmed) => Some(written),
+        };
+        self.behind = written.transpose()?.is_none();
+        Ok(())
+    }
+}
+
+fn tag(handle: &str) -> Result<u64> {
+    handle.parse().map_err(|_| Error::Invalid(format!("{handle:?} is not a delivery tag")))
+}
+
+#[async_trait]
+impl Source for RabbitSource {
+    async fn settle(&mut self, settlements: Vec<Settlement>, losses: Vec<Loss>) -> Result<()> {
+        self.check().await?;
+        let vanished = self.intake.update(|window| std::mem::take(&mut window.vanished));
+        if vanished > 0 {
+            self.lose(vanished);
+        } else if settlements.is_empty() && losses.is_empty() && !self.behind {
+            self.report();
+            return Ok(());
+        }
+        let letters = settlements.iter().filter_map(|settlement| match settlement {
+            Settlement::Dead { letter, .. } => Some(letter),
+            _ => None,
+        });
+        self.letters.bury(letters).await?;
+
+        let mut confirmed = vanished > 0 || !losses.is_empty();
+        self.account.settle(&settlements, losses);
+        let (mut finished, mut changed) = (Vec::new(), Vec::new());
+        for settlement in settlements {
+            match settlement {
+                Settlement::Tried { handle, id, tries } => {
+                    confirmed = true;
+                    changed.push((id.clone(), Some(tries.clone())));
+                    self.tries.insert(tag(&handle)?, (id, tries));
+                }
+                Settlement::Finished { handle, .. } | Settlement::Dead { handle, .. } => {
+                    finished.push(tag(&handle)?);
+                    changed.extend(self.tries.remove(&tag(&handle)?).map(|(id, _)| (id, None)));
+                }
+            }
+        }
+        // The record goes first, so that a crash may count an event twice but never leaves one uncounted. Acks are
+        // no more durable than an unconfirmed record, so only attempts and losses are worth waiting for.
+        self.record(changed, confirmed).await?;
+        self.intake.check()?;
+        self.intake.finish(finished).await?;
+        self.report();
+        Ok(())
+    }
+
+    async fn take(&mut self, max: usize, max_bytes: u64) -> Result<Vec<Received>> {
+        let messages = self.intake.take(max, max_bytes).await?;
+        self.activity.published_at(messages.last().map(|message| message.event.published_at));
+        let received = messages.into_iter().map(|message| {
+            let tries = self.inherited.remove(&message.event.id);
+            if let Some(tries) = &tries {
+                self.tries.insert(message.tag, (message.event.id.clone(), tries.clone()));
+            }
+            let (handle, event) = (message.tag.to_compact_string(), Arc::new(message.event));
+            Received { handle, event, tries, redriven_at: message.redriven_at }
+        });
+        Ok(received.collect())
+    }
+
+    fn account(&self) -> &Account {
+        &self.account
+    }
+
+    async fn find(&mut self, id: &str) -> Result<Found> {
+        let buffered = |window: &Window| {
+            window.buffer.peek().find(|message| message.event.id == id).map(|message| message.event.published_at)
+        };
+        if let Some(published_at) = self.intake.inspect(buffered) {
+            return Ok(Found::Unread { published_at });
+        }
+        let letter = if self.account.tally.dead > 0 { self.letters.find(id).await? } else { None };
+        Ok(letter.map_or(Found::Unknown, |letter| Found::Dead(Box::new(letter))))
+    }
+
+    async fn seek(&mut self, _to: SeekTo) -> Result<()> {
+        Err(Error::Unsupported(BackendKind::RabbitMq.refusal(Capability::Seek)))
+    }
+
+    async fn dead_letters(&mut self, after: Option<String>, limit: usize) -> Result<Page<DeadLetter>> {
+        self.letters.page(after, limit).await
+    }
+
+    async fn redrive(&mut self, ids: Option<Vec<EventId>>) -> Result<u64> {
+        self.check().await?;
+        let before = self.intake.inspect(Window::unfinished);
+        let count = self.letters.redrive(ids, &self.intake.plan.queue).await?;
+        self.intake.update(|window| window.expect(before + count));
+        self.account.tally.dead = self.account.tally.dead.saturating_sub(count);
+        self.record(Vec::new(), true).await?;
+        Ok(count)
+    }
+
+    async fn purge(&mut self, ids: Option<Vec<EventId>>) -> Result<u64> {
+        self.check().await?;
+        let count = self.letters.purge(ids).await?;
+        self.account.tally.dead = self.account.tally.dead.saturating_sub(count);
+        self.account.tally.discarded += count;
+        self.record(Vec::new(), true).await?;
+        Ok(count)
+    }
+
+    async fn close(mut self: Box<Self>) {
+        if !self.broker.publisher.link.is_blocked()
+            && let Err(fault) = self.journal.flush().await
+        {
+            tracing::warn!(topic = self.topic, "the latest counts may not have been saved: {fault}");
+        }
+        self.intake.stop.cancel();
+        if let Some(pump) = self.pump.take() {
+            let _ = pump.await;
+        }
+    }
+}
+
+impl Drop for RabbitSource {
+    fn drop(&mut self) {
+        self.intake.stop.cancel();
+    }
+}

@@ -1,0 +1,299 @@
+//! What one channel holds of a subscription's queue, and how much more it should ask for. No I/O but the buffer's.
+//!
+//! Events that wait for a retry or behind their key stay unacknowledged, and use up their consumer's prefetch. A
+//! prefetch cannot be changed, but a cancelled consumer's messages stay with its channel. So the window grows by
+//! replacing the consumer: each one is a *generation*.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use super::buffer::Buffer;
+use super::message::Incoming;
+use crate::Result;
+use crate::broker::Level;
+
+/// The most unfinished events held at once. Past it the queue waits until some finish.
+pub const HELD_MAX: usize = 250_000;
+/// How far to read ahead of the dispatcher.
+const AHEAD_MAX: usize = 2048;
+const AHEAD_BYTES: u64 = 32 * 1024 * 1024;
+/// Until the size of bodies is known.
+const AHEAD_FIRST: usize = 128;
+const AHEAD_MIN: usize = 4;
+/// A quorum queue takes back messages in order only from up to 32 consumers of a channel.
+const GENERATIONS_FEW: usize = 24;
+/// A count that falls is believed once nothing has arrived for this long: until then messages may be on their way.
+const SETTLING_TIME: Duration = Duration::from_secs(5);
+
+struct Generation {
+    /// The delivery tags from here up to the next generation's are its own.
+    first_tag: u64,
+    prefetch: usize,
+    unacknowledged: usize,
+}
+
+/// The acks for some finished events.
+#[derive(Debug, Default, PartialEq)]
+pub struct Acks {
+    /// This tag and all before it.
+    pub through: Option<u64>,
+    pub singly: Vec<u64>,
+}
+
+pub struct Window {
+    /// Other programs may consume the queue too, so it is read only on demand.
+    shared: bool,
+    pub buffer: Buffer,
+    unacknowledged: BTreeSet<u64>,
+    pub set_aside: usize,
+    last_tag: u64,
+    generations: Vec<Generation>,
+    pub consuming: bool,
+    /// A quorum queue takes messages back in no reliable order, so all of those are gathered before any is handed over.
+    pub gathering: bool,
+    /// The most events that one `take` has asked for since the consumer last stopped.
+    pub asked: usize,
+    average_size: Option<u64>,
+    pub arrived: u64,
+    /// `arrived` plus the messages still at the broker.
+    end: u64,
+    pub last_arrival: Instant,
+    /// When the count at the broker was first seen to be short.
+    short_since: Option<Instant>,
+    rivals: bool,
+    pub taken: u64,
+    /// Messages that left the queue without arriving here, and are yet to be counted as lost.
+    pub vanished: u64,
+    pub revision: u64,
+}
+
+impl Window {
+    pub fn new(shared: bool, buffer: Buffer) -> Self {
+        Self {
+            shared,
+            buffer,
+            unacknowledged: BTreeSet::new(),
+            set_aside: 0,
+            last_tag: 0,
+            generations: Vec::new(),
+            consuming: false,
+            gathering: true,
+            asked: 0,
+            average_size: None,
+            arrived: 0,
+            end: 0,
+            last_arrival: Instant::now(),
+            short_since: None,
+            rivals: false,
+            taken: 0,
+            vanished: 0,
+            revision: 0,
+        }
+    }
+
+    pub fn at_broker(&self) -> u64 {
+        self.end - self.arrived
+    }
+
+    /// Unacknowledged, and not in the buffer.
+    pub fn in_use(&self) -> usize {
+        self.unacknowledged.len() - self.buffer.len()
+    }
+
+    pub fn unfinished(&self) -> u64 {
+        self.unacknowledged.len() as u64 + self.at_broker()
+    }
+
+    pub fn last_tag(&self) -> u64 {
+        self.last_tag
+    }
+
+    pub fn oldest_tag(&self) -> Option<u64> {
+        self.unacknowledged.first().copied()
+    }
+
+    /// Whether a `take` has something to wait for, though the buffer has nothing for it yet.
+    pub fn is_filling(&self) -> bool {
+        if self.buffer.is_empty() { self.at_broker() > 0 && self.in_use() < HELD_MAX } else { self.gathering }
+    }
+
+    pub fn level(&self) -> Level {
+        let on_demand = self.shared && !self.consuming && self.is_filling();
+        Level {
+            taken: self.taken,
+            waiting: (self.buffer.len() + self.set_aside) as u64 + self.at_broker(),
+            readable: if self.gathering { 0 } else { self.buffer.len() as u64 }.max(on_demand.into()),
+            waiting_bytes: self.buffer.bytes() + self.at_broker() * self.average_size.unwrap_or(0),
+            oldest: self.buffer.peek().next().map(|first| first.redriven_at.unwrap_or(first.event.published_at)),
+            inexact: self.rivals,
+            revision: self.revision,
+        }
+    }
+
+    pub fn begin_generation(&mut self, prefetch: u16) {
+        self.generations.retain(|generation| generation.unacknowledged > 0);
+        self.generations.push(Generation { first_tag: self.last_tag + 1, prefetch: prefetch.into(), unacknowledged: 0 });
+        self.consuming = true;
+    }
+
+    pub fn arrive(&mut self, message: Incoming) -> Result<()> {
+        let (tag, size, is_fresh) = (message.tag, message.event.size(), message.returns == 0);
+        self.buffer.push(message)?;
+        self.hold(tag);
+        self.average_size = Some(self.average_size.map_or(size, |average| (average * 31 + size) / 32));
+        if is_fresh || self.unacknowledged.len() >= HELD_MAX {
+            self.end_gathering();
+        }
+        Ok(())
+    }
+
+    /// A message has arrived that will be published again instead of being handed over.
+    pub fn arrive_aside(&mut self, tag: u64) {
+        self.hold(tag);
+        self.set_aside += 1;
+    }
+
+    fn hold(&mut self, tag: u64) {
+        self.unacknowledged.insert(tag);
+        (self.last_tag, self.last_arrival, self.short_since) = (tag, Instant::now(), None);
+        if let Some(generation) = self.generations.last_mut() {
+            generation.unacknowledged += 1;
+        }
+        self.arrived += 1;
+        self.end = self.end.max(self.arrived);
+    }
+
+    pub fn end_gathering(&mut self) {
+        if std::mem::take(&mut self.gathering) {
+            self.buffer.restore_order();
+        }
+    }
+
+    /// The broker had `ready` messages, some time after `arrived_before` had arrived.
+    pub fn measured(&mut self, arrived_before: u64, ready: u64, consumers: u32) {
+        self.rivals = consumers > u32::from(self.consuming);
+        let end = (arrived_before + ready).max(self.arrived);
+        if end >= self.end || (self.shared && (self.rivals || !self.consuming)) {
+            (self.end, self.short_since) = (end, None);
+        } else if self.short_since.get_or_insert_with(Instant::now).elapsed() >= SETTLING_TIME {
+            if !self.shared && !self.rivals {
+                self.vanished += self.end - end;
+                self.revision += 1;
+            }
+            (self.end, self.short_since) = (end, None);
+        }
+    }
+
+    /// The queue is known to hold `total` unfinished events, with those handed over.
+    pub fn expect(&mut self, total: u64) {
+        self.end += total.saturating_sub(self.unfinished());
+    }
+
+    pub fn take(&mut self, max: usize, max_bytes: u64) -> Result<Vec<Incoming>> {
+        let messages = if self.gathering { Vec::new() } else { self.buffer.take(max, max_bytes)? };
+        self.taken += messages.len() as u64;
+        Ok(messages)
+    }
+
+    /// Unknown tags are left out, since acknowledging one closes the channel.
+    pub fn finish(&mut self, mut tags: Vec<u64>) -> Acks {
+        tags.retain(|tag| self.unacknowledged.remove(tag));
+        for tag in &tags {
+            if let Some(generation) = self.generations.iter_mut().rfind(|generation| generation.first_tag <= *tag) {
+                generation.unacknowledged -= 1;
+            }
+        }
+        let oldest = self.oldest_tag().unwrap_or(u64::MAX);
+        let (before, singly): (Vec<u64>, Vec<u64>) = tags.into_iter().partition(|tag| *tag < oldest);
+        Acks { through: before.into_iter().max(), singly }
+    }
+
+    /// Forgets the buffer, which the broker is about to take back. The consumer has stopped, and no event is in use.
+    pub fn give_back(&mut self, empty: Buffer) {
+        self.end += std::mem::replace(&mut self.buffer, empty).len() as u64;
+        self.unacknowledged.clear();
+        self.generations.clear();
+        self.gathering = true;
+    }
+
+    fn ahead(&self) -> usize {
+        let by_size = self.average_size.map_or(AHEAD_FIRST, |size| (AHEAD_BYTES / size.max(1)) as usize);
+        let by_demand = if self.shared { self.asked.saturating_mul(4) } else { AHEAD_MAX };
+        by_size.min(by_demand).clamp(AHEAD_MIN, AHEAD_MAX)
+    }
+
+    /// The prefetch of the consumer that should take over now, if one should.
+    pub fn next_prefetch(&self) -> Option<u16> {
+        let (ahead, held) = (self.ahead(), self.unacknowledged.len());
+        let stuck = if self.gathering { held } else { self.in_use() };
+        let crowded = self.generations.iter().filter(|old| old.unacknowledged > 0).count() >= GENERATIONS_FEW;
+        // Doubling keeps the generations few.
+        let wanted = if crowded { usize::MAX } else { ahead + stuck }.min(HELD_MAX.saturating_sub(held));
+        let change = match self.generations.last().filter(|_| self.consuming) {
+            None => !self.shared || self.asked > 0,
+            Some(current) => {
+                let room = current.prefetch.saturating_sub(current.unacknowledged);
+                let waiting = if self.gathering { 0 } else { self.buffer.len() };
+                let starved = room == 0 && waiting < ahead / 2 && self.at_broker() > 0;
+                starved || (!crowded && current.prefetch > 8 * (ahead + stuck))
+            }
+        };
+        (change && wanted > 0).then(|| u16::try_from(wanted).unwrap_or(u16::MAX))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_core::event::NewEvent;
+    use forebay_core::time::Timestamp;
+
+    use super::*;
+
+    fn window(shared: bool) -> Window {
+        let mut window = Window::new(shared, Buffer::new(Default::default()));
+        window.measured(0, 1_000_000, 0);
+        window
+    }
+
+    /// Does as the broker and the intake would, and returns how many consumers it started.
+    fn fill(window: &mut Window) -> usize {
+        let started = window.next_prefetch().map(|prefetch| window.begin_generation(prefetch));
+        let room = window.generations.last().map_or(0, |current| current.prefetch - current.unacknowledged);
+        for _ in 0..room {
+            let event = NewEvent::new("").stored("id".into(), 0, Timestamp::MIN);
+            let message = Incoming { tag: window.last_tag + 1, event, redriven_at: None, stamp: None, returns: 0 };
+            window.arrive(message).unwrap();
+        }
+        started.into_iter().count()
+    }
+
+    #[test]
+    fn stuck_events_grow_the_window_to_its_limit_in_few_generations() {
+        let (mut window, mut generations) = (window(false), 0);
+        for _ in 0..100 {
+            generations += fill(&mut window);
+            window.take(usize::MAX, u64::MAX).unwrap();
+        }
+        assert_eq!(window.in_use(), HELD_MAX);
+        assert!(generations < GENERATIONS_FEW, "{generations}");
+    }
+
+    #[test]
+    fn nothing_more_is_read_while_nothing_is_taken() {
+        let mut own = window(false);
+        (0..20).for_each(|_| _ = fill(&mut own));
+        assert!((1..=2 * AHEAD_MAX).contains(&own.buffer.len()));
+
+        let mut shared = window(true);
+        assert_eq!((fill(&mut shared), shared.level().readable), (0, 1));
+    }
+
+    #[test]
+    fn acks_are_merged_only_below_the_oldest_unfinished_event() {
+        let mut window = window(false);
+        fill(&mut window);
+        window.take(10, u64::MAX).unwrap();
+        assert_eq!(window.finish(vec![2, 5, 1, 4, 2]), Acks { through: Some(2), singly: vec![5, 4] });
+        assert_eq!(window.finish(vec![3, 1]), Acks { through: Some(3), singly: vec![] });
+    }
+}
