@@ -1,0 +1,20 @@
+"""Publish to Forebay, handle its events, and verify its signed pushes."""
+
+from ._app import App
+from ._client import Client, Settled
+from ._errors import ForebayError, RetryLater, SignatureError, Unavailable
+from ._events import Event, NewEvent
+from ._signatures import verify_signature
+
+__all__ = [
+    "App",
+    "Client",
+    "Event",
+    "ForebayError",
+    "NewEvent",
+    "RetryLater",
+    "Settled",
+    "SignatureError",
+    "Unavailable",
+    "verify_signature",
+]

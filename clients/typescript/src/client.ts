@@ -1,0 +1,192 @@
+/** The HTTP API, a method for each route that a producer or consumer needs. */
+
+import { randomUUID } from "node:crypto";
+
+import { asForebayError } from "./errors.js";
+import { type Entry, Event, NewEvent, type PublishOptions, type Pulled, toWire } from "./events.js";
+import { Transport } from "./http.js";
+import { backoffMs, type Duration, durationText, sleep } from "./time.js";
+
+const DEFAULT_URL = "http://127.0.0.1:4710";
+export const RECEIPTS_MAX = 10_000;
+
+export interface ClientOptions {
+  /** By default FOREBAY_TOKEN. */
+  token?: string;
+  /** A PEM file of certificate authorities to trust; by default FOREBAY_CA_FILE. */
+  caFile?: string;
+  /** Milliseconds for one request; by default 30,000. */
+  timeout?: number;
+  /** Milliseconds for all the tries of one publish; by default 30,000. */
+  retryFor?: number;
+}
+
+export interface PullOptions {
+  max?: number;
+  /** Milliseconds to wait for a first event. */
+  wait?: number;
+  lease?: Duration;
+  /** Receipts to acknowledge first. */
+  ack?: string[];
+}
+
+export interface NackOptions {
+  reason?: string;
+  /** In place of the backoff. */
+  delay?: Duration;
+  /** Blames the consumer and not the event. */
+  unavailable?: boolean;
+}
+
+/** How many of a call's receipts were good. One is stale once its lease ran out, and after a seek or a restart. */
+export interface Settled {
+  accepted: number;
+  stale: number;
+}
+
+/** The keys of a `[subscriptions.NAME]` table, as they are or in camel case. Durations are text, such as "30s". */
+export type Settings = Record<string, unknown>;
+
+type Count =
+  "received" | "acked" | "filtered" | "skipped" | "discarded" | "lost" | "dead" | "pending" | "delayed" | "lag";
+
+/** A subscription's status, as the server writes it. */
+export interface Status {
+  name: string;
+  topics: string[];
+  state: string;
+  circuit_state: string;
+  lag_seconds: number;
+  seconds_until_loss: number | null;
+  ledger: Record<Count, number> & { exact: boolean };
+  settings: Settings;
+  origins: Record<string, string>;
+  [other: string]: unknown;
+}
+
+/** A connection to one server. `url` defaults to FOREBAY_URL. */
+export class Client {
+  readonly #transport: Transport;
+  readonly #retryFor: number;
+  readonly #topicsWithoutDedup = new Set<string>();
+
+  constructor(url?: string, { token, caFile, timeout = 30_000, retryFor = 30_000 }: ClientOptions = {}) {
+    const { FOREBAY_URL, FOREBAY_TOKEN, FOREBAY_CA_FILE } = process.env;
+    const secret = (token || FOREBAY_TOKEN)?.trim();
+    this.#transport = new Transport(url || FOREBAY_URL || DEFAULT_URL, secret, caFile || FOREBAY_CA_FILE, timeout);
+    this.#retryFor = retryFor;
+  }
+
+  /** Closes idle connections. They never keep the process alive. */
+  close(): void {
+    this.#transport.close();
+  }
+
+  /** Stores one event and returns its id. Bytes go as they are, a string as text, and anything else as JSON. */
+  async publish(topic: string, data: unknown, options?: PublishOptions): Promise<string> {
+    const [id] = await this.publishBatch(topic, [new NewEvent(data, options)]);
+    return id as string;
+  }
+
+  /** Stores up to 10,000 events in one request and returns their ids. Each is a `NewEvent`, or just its data. */
+  async publishBatch(topic: string, events: Iterable<unknown>): Promise<string[]> {
+    const entries = Array.from(events, (event) => toWire(event instanceof NewEvent ? event : new NewEvent(event)));
+    if (entries.length === 0) return [];
+    if (!this.#retryFor || this.#topicsWithoutDedup.has(topic)) return this.#store(topic, entries);
+    const batch = randomUUID();
+    const keyed = entries.map((entry, at) => ({
+      ...entry,
+      idempotency_key: entry.idempotency_key ?? `${batch}-${at}`,
+    }));
+    try {
+      return await this.#store(topic, keyed);
+    } catch (caught) {
+      const error = asForebayError(caught);
+      if (error.status !== 422 || !error.detail.includes("idempotency")) throw error;
+    }
+    // A broker keeps no idempotency keys. Only success proves that they were the cause of the refusal.
+    const ids = await this.#store(topic, entries);
+    this.#topicsWithoutDedup.add(topic);
+    return ids;
+  }
+
+  async #store(topic: string, events: Entry[]): Promise<string[]> {
+    const path = `/v1/topics/${encodeURIComponent(topic)}/batch`;
+    const repeatable = events.every((entry) => entry.idempotency_key !== undefined);
+    const deadline = performance.now() + this.#retryFor;
+    for (let failures = 0, maybeStored = false; ; failures++) {
+      try {
+        return (await this.#transport.request<{ ids: string[] }>("POST", path, { events })).ids;
+      } catch (caught) {
+        const error = asForebayError(caught);
+        maybeStored = error.outcomeUnknown ||= maybeStored;
+        const wait = error.retryAfter ?? backoffMs(failures);
+        if (!error.transient || (maybeStored && !repeatable) || performance.now() + wait > deadline) throw error;
+        await sleep(wait);
+      }
+    }
+  }
+
+  /** Creates the subscription, or replaces its settings and keeps its place. */
+  async subscribe(subscription: string, topics: string | readonly string[], settings: Settings = {}): Promise<void> {
+    const table = Object.fromEntries(Object.entries(settings).map(([name, value]) => [snakeCase(name), value]));
+    await this.#transport.request("PUT", path(subscription), { ...table, topics: [topics].flat() });
+  }
+
+  /** The subscription's status: its state, ledger, lag in seconds and settings. */
+  status(subscription: string): Promise<Status> {
+    return this.#transport.request("GET", path(subscription));
+  }
+
+  /** Leases events. */
+  async pull<Data = unknown>(subscription: string, options: PullOptions = {}): Promise<Event<Data>[]> {
+    const { max, wait, lease, ack } = options;
+    const body = { max, ack, wait: durationText(wait), lease: durationText(lease), encoding: "base64" };
+    const answer = await this.#transport.request<{ events: Pulled[] }>(
+      "POST",
+      `${path(subscription)}/pull`,
+      body,
+      wait,
+    );
+    return answer.events.map((pulled) => new Event<Data>(pulled));
+  }
+
+  /** Finishes events, durably. */
+  ack(subscription: string, receipts: string[]): Promise<Settled> {
+    return this.#settle(subscription, "ack", receipts);
+  }
+
+  /** Fails events. */
+  nack(subscription: string, receipts: string[], { reason, delay, unavailable }: NackOptions = {}): Promise<Settled> {
+    return this.#settle(subscription, "nack", receipts, { reason, delay: durationText(delay), unavailable });
+  }
+
+  /** Starts the events' leases afresh. */
+  extend(subscription: string, receipts: string[], lease?: Duration): Promise<Settled> {
+    return this.#settle(subscription, "extend", receipts, { lease: durationText(lease) });
+  }
+
+  /** Gives events back untried: they keep their places and spend no attempt. */
+  release(subscription: string, receipts: string[]): Promise<Settled> {
+    return this.#settle(subscription, "release", receipts);
+  }
+
+  async #settle(subscription: string, action: string, receipts: string[], options?: object): Promise<Settled> {
+    const total = { accepted: 0, stale: 0 };
+    for (let start = 0; start < receipts.length; start += RECEIPTS_MAX) {
+      const body = { ...options, receipts: receipts.slice(start, start + RECEIPTS_MAX) };
+      const answer = await this.#transport.request<Settled>("POST", `${path(subscription)}/${action}`, body);
+      total.accepted += answer.accepted;
+      total.stale += answer.stale;
+    }
+    return total;
+  }
+}
+
+function path(subscription: string): string {
+  return `/v1/subscriptions/${encodeURIComponent(subscription)}`;
+}
+
+function snakeCase(name: string): string {
+  return name.replace(/[A-Z]/g, (capital) => `_${capital.toLowerCase()}`);
+}

@@ -1,0 +1,10 @@
+/** Publish to Forebay, handle its events, and verify its signed pushes. */
+
+export { App, type AppOptions, type HandlerOptions } from "./app.js";
+export { Client, type ClientOptions, type NackOptions, type PullOptions } from "./client.js";
+export type { Settings, Settled, Status } from "./client.js";
+export type { Handler } from "./consumer.js";
+export { ForebayError, RetryLater, SignatureError, Unavailable } from "./errors.js";
+export { Event, NewEvent, type PublishOptions } from "./events.js";
+export { verifySignature } from "./signatures.js";
+export type { Duration } from "./time.js";

@@ -1,0 +1,28 @@
+/** Durations as the server writes them, and the waits between tries. */
+
+import { setTimeout } from "node:timers/promises";
+
+/** Milliseconds, or text such as "30s". */
+export type Duration = number | string;
+
+const UNIT_MS: Record<string, number> = { ms: 1, s: 1000, m: 60_000, h: 3_600_000, d: 86_400_000 };
+
+export function durationText(duration: Duration | undefined): string | undefined {
+  return typeof duration === "number" ? `${Math.round(duration)}ms` : duration;
+}
+
+/** Reads a duration from a status, such as "90s". */
+export function durationMs(text: string): number {
+  const parts = [...text.matchAll(/([\d.]+)(ms|[smhd])/g)];
+  return parts.reduce((sum, [, count, unit = ""]) => sum + Number(count) * (UNIT_MS[unit] ?? 0), 0);
+}
+
+/** The wait after this many failures in a row. Jitter keeps clients from returning all at once. */
+export function backoffMs(failures: number): number {
+  return Math.min(100 * 2 ** failures, 5000) * (0.5 + Math.random() / 2);
+}
+
+/** Ends early, without an error, when `signal` aborts. */
+export async function sleep(ms: number, signal?: AbortSignal): Promise<void> {
+  await setTimeout(ms, undefined, { signal }).catch(() => undefined);
+}
