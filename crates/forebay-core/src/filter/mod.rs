@@ -15,7 +15,7 @@ use crate::event::Event;
 
 pub const SOURCE_BYTES_MAX: usize = 4096;
 /// Parsing and evaluating take stack in proportion to this.
-pub const NESTING_MAX: u16 = 24;
+pub const NESTING_MAX: u16 = 20;
 /// An error may quote a part of the event, which can be as large as the event.
 const MESSAGE_CHARS_MAX: usize = 200;
 
@@ -45,11 +45,15 @@ impl Filter {
         if source.trim().is_empty() || source.len() > SOURCE_BYTES_MAX {
             return Err(format!("a filter is a CEL expression of 1 to {SOURCE_BYTES_MAX} bytes"));
         }
+        on_deep_stack(|| Self::parse(source))
+    }
+
+    fn parse(source: &str) -> Result<Self, String> {
         let parser = ENV.parser().max_recursion_depth(NESTING_MAX).error_recovery_limit(1);
         let (mut expression, positions) = parser.parse_with_source_info(source).map_err(syntax_error)?;
         let reads_data = prepare::prepare(&mut expression).map_err(|fault| {
             let offset = positions.offset_for(fault.node).map_or(0, |(start, _)| start as usize);
-            let before: String = source.chars().take(offset).collect();
+            let before = source.get(..offset).unwrap_or_default();
             let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
             at(before.matches('\n').count() + 1, column, &fault.message)
         })?;
@@ -80,6 +84,15 @@ impl Filter {
             (Err(error), _) => Err(error.to_string().chars().take(MESSAGE_CHARS_MAX).collect()),
         }
     }
+}
+
+/// Runs a recursive compiler, whose frames are far too large for a worker's stack, on a stack of its own.
+pub fn on_deep_stack<T: Send>(compile: impl FnOnce() -> Result<T, String> + Send) -> Result<T, String> {
+    std::thread::scope(|scope| {
+        let builder = std::thread::Builder::new().stack_size(64 * 1024 * 1024);
+        let compiling = builder.spawn_scoped(scope, compile).map_err(|error| error.to_string())?;
+        compiling.join().unwrap_or_else(|_| Err("it cannot be compiled".into()))
+    })
 }
 
 fn syntax_error(errors: ParseErrors) -> String {

@@ -61,8 +61,8 @@ impl Walk {
     fn node(&mut self, expression: &mut IdedExpr) -> Result<bool, Fault> {
         let node = expression.id;
         let fault = |message| Fault { node, message };
-        // A macro expands to a few levels more than were written.
-        if self.depth > 2 * NESTING_MAX {
+        // The parser counts brackets and operators apart, and evaluation takes stack for both.
+        if self.depth >= NESTING_MAX {
             return Err(fault(too_deep()));
         }
         self.depth += 1;

@@ -27,6 +27,8 @@ pub struct Config {
     pub profiles: BTreeMap<String, Table>,
     pub default_topic: Table,
     pub default_subscription: Table,
+    /// Keys for the subscription of each name, however it is made. Only its own keys beat them.
+    pub presets: BTreeMap<String, Table>,
     pub topics: BTreeMap<String, Table>,
     pub subscriptions: BTreeMap<String, Table>,
 }
@@ -36,6 +38,7 @@ pub struct Config {
 #[non_exhaustive]
 pub enum Origin {
     Own,
+    Preset,
     Profile(String),
     Defaults,
     BuiltIn,
@@ -45,6 +48,7 @@ impl fmt::Display for Origin {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Own => formatter.write_str("own"),
+            Self::Preset => formatter.write_str("preset"),
             Self::Profile(name) => write!(formatter, "profile {name}"),
             Self::Defaults => formatter.write_str("defaults"),
             Self::BuiltIn => formatter.write_str("built-in"),
@@ -86,6 +90,7 @@ impl<T> Resolved<T> {
     /// A complaint about `key`, placed where its value was written. `noun` is `topic` or `subscription`.
     pub(super) fn blame(&self, noun: &str, name: &str, key: &str, message: impl Into<String>) -> SettingError {
         match self.origins.get(key) {
+            Some(Origin::Preset) => SettingError::new(&["presets", name, key], message),
             Some(Origin::Defaults) => SettingError::new(&["defaults", noun, key], message),
             Some(Origin::Profile(profile)) if built_in(profile).is_none() => {
                 SettingError::new(&["profiles", profile, key], message)
@@ -194,6 +199,10 @@ impl Config {
         if is_findings && kind != BackendKind::Embedded {
             return Err(refuse("backend", format!("{FINDINGS_TOPIC} is always on the embedded store")));
         }
+        if let Some(index) = &mut topic.settings.key_index {
+            *index = index.replace("{topic}", topic.settings.broker_name.as_deref().unwrap_or(name));
+            topic.shown.insert("key_index".into(), index.as_str().into());
+        }
         fit_topic_to_backend(name, &mut topic, kind)?;
         Ok(topic)
     }
@@ -219,13 +228,15 @@ impl Config {
         let own = Layer { origin: Origin::Own, path: ["subscriptions", name], table: own };
         let defaults =
             Layer { origin: Origin::Defaults, path: ["defaults", "subscription"], table: &self.default_subscription };
-        let names_profile = own.get("profile").is_some();
-        let (mut layers, profile_error) = match self.profile_layers(if names_profile { &own } else { &defaults }) {
+        let preset =
+            self.presets.get(name).map(|table| Layer { origin: Origin::Preset, path: ["presets", name], table });
+        let chooser = [&own].into_iter().chain(&preset).find(|layer| layer.get("profile").is_some());
+        let (mut layers, profile_error) = match self.profile_layers(chooser.unwrap_or(&defaults)) {
             Ok(layers) => (layers, None),
             Err(error) => (Vec::new(), Some(error)),
         };
-        layers.insert(if names_profile { 0 } else { layers.len() }, defaults);
-        layers.push(own);
+        layers.insert(if chooser.is_some() { 0 } else { layers.len() }, defaults);
+        layers.extend(preset.into_iter().chain([own]));
         match (stack(keys::SUBSCRIPTION, &layers), profile_error) {
             (stacked, None) => stacked,
             (stacked, Some(error)) => Err(stacked.err().into_iter().flatten().chain([error]).collect()),
@@ -271,7 +282,12 @@ pub(super) fn layers_of_profile<'a>(name: &'a str, table: &'a Table) -> Result<V
 fn fit_topic_to_backend(name: &str, topic: &mut Resolved<TopicSettings>, kind: BackendKind) -> Result<(), Errors> {
     let mut errors = Vec::new();
     for (key, capability) in Capability::needed_by_topic(&topic.settings).filter(|(_, need)| !kind.supports(*need)) {
-        if topic.is_written(key) {
+        // These describe how one broker lays a topic out, so as defaults they are not about a topic that opts out.
+        let opts_out = topic.origins.get("backend") == Some(&Origin::Own);
+        let is_layout = matches!(capability, Capability::Field | Capability::KeyIndex);
+        if is_layout && opts_out && topic.origins.get(key) == Some(&Origin::Defaults) {
+            topic.settings.key_index = None;
+        } else if topic.is_written(key) {
             errors.push(topic.blame("topic", name, key, kind.refusal(capability)));
         }
         topic.shown.insert(key.into(), Value::Null);

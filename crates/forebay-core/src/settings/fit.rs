@@ -69,6 +69,10 @@ impl Config {
         }
         errors.extend(self.topic("any", &Table::new()).err().unwrap_or_default());
         errors.extend(self.stack_subscription("any", &Table::new()).err().unwrap_or_default());
+        for name in self.presets.keys() {
+            let checked = check_table_name("presets", name).and_then(|()| self.stack_subscription(name, &Table::new()));
+            errors.extend(checked.err().unwrap_or_default());
+        }
         errors.extend(self.profiles.iter().filter_map(|(name, table)| self.check_profile(name, table).err()).flatten());
         errors
     }

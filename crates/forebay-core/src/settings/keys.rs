@@ -89,7 +89,8 @@ pub static TOPIC: &[Key<TopicSettings>] = &[
     key!("field", field, TEXT, "data",
         "Redis: the entry's field that holds the body."),
     key!("key_index", key_index, Optional(TEXT), "",
-        "Redis: a set of keys, each with a stream `TOPIC:KEY` that belongs to this topic."),
+        "Redis: a set of keys, each with a stream `TOPIC:KEY` that belongs to this topic. `{topic}` in it stands for \
+         the topic's name."),
     key!("queue", queue, Flag, "false",
         "RabbitMQ: the topic is the queue of its name, for one subscription, rather than an exchange."),
 ];

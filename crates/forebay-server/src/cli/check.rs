@@ -142,6 +142,7 @@ fn resolved_rows<S>(loaded: &Loaded, noun: &str, name: &str, keys: &[Key<S>], re
         let origin = resolved.origins.get(key).unwrap_or(&Origin::BuiltIn);
         let place = match origin {
             Origin::Own => loaded.places.get(&[&format!("{noun}s"), name, key]),
+            Origin::Preset => loaded.places.get(&["presets", name, key]),
             Origin::Profile(profile) => loaded.places.get(&["profiles", profile, key]),
             Origin::Defaults => loaded.places.get(&["defaults", noun, key]),
             _ => None,

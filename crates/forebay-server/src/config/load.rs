@@ -14,7 +14,8 @@ use super::server::{access_warnings, read_server, read_tokens};
 use super::{ConfigError, Draft, Environment, Loaded, substitute};
 
 /// The top-level tables, in the order that they are printed in.
-pub const SECTIONS: [&str; 7] = ["server", "backends", "tokens", "defaults", "profiles", "topics", "subscriptions"];
+pub const SECTIONS: [&str; 8] =
+    ["server", "backends", "tokens", "defaults", "profiles", "presets", "topics", "subscriptions"];
 
 impl Draft {
     pub fn load(mut self, environment: Environment) -> Result<Loaded, ConfigError> {
@@ -113,6 +114,7 @@ impl Loader {
         config.default_topic = defaults.remove("topic").unwrap_or_default();
         config.default_subscription = defaults.remove("subscription").unwrap_or_default();
         config.profiles = self.tables(section("profiles"), &["profiles"]);
+        config.presets = self.tables(section("presets"), &["presets"]);
         config.topics = self.tables(section("topics"), &["topics"]);
         config.subscriptions = self.tables(section("subscriptions"), &["subscriptions"]);
 
@@ -121,7 +123,8 @@ impl Loader {
             self.load_schema(table, &["topics", name]);
         }
         self.locate_files(&mut config.default_subscription, &["defaults", "subscription"], &["target_ca"]);
-        for (section, tables) in [("profiles", &mut config.profiles), ("subscriptions", &mut config.subscriptions)] {
+        let bundles = [("profiles", &mut config.profiles), ("presets", &mut config.presets)];
+        for (section, tables) in bundles.into_iter().chain([("subscriptions", &mut config.subscriptions)]) {
             tables.iter_mut().for_each(|(name, table)| self.locate_files(table, &[section, name], &["target_ca"]));
         }
         let backends = self.tables(section("backends"), &["backends"]);
