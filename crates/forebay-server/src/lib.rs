@@ -3,5 +3,6 @@
 
 pub mod cli;
 pub mod client;
+pub mod compat;
 pub mod config;
 pub mod http;

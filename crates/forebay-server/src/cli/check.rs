@@ -66,6 +66,7 @@ impl Resolution {
                 "subscriptions": each(&self.subscriptions, |resolved| each(&resolved.origins, Origin::to_string)),
             },
             "warnings": loaded.warnings,
+            "notes": loaded.notes,
         })
     }
 
@@ -85,9 +86,16 @@ impl Resolution {
             write_table(out, &format!("topic {name}"), resolved_rows(loaded, "topic", name, keys::TOPIC, topic))?;
         }
         for (name, subscription) in &self.subscriptions {
-            let rows = resolved_rows(loaded, "subscription", name, keys::SUBSCRIPTION, subscription);
+            let mut rows = resolved_rows(loaded, "subscription", name, keys::SUBSCRIPTION, subscription);
+            let differences = loaded.protean.as_ref().map(|domain| domain.differences(name, &subscription.shown));
+            for [key, _, source] in &mut rows {
+                if let Some(theirs) = differences.as_ref().and_then(|differences| differences.get(key)) {
+                    source.push_str(&format!(" (Protean would use {})", plain(theirs)));
+                }
+            }
             write_table(out, &format!("subscription {name}"), rows)?;
         }
+        loaded.notes.iter().try_for_each(|note| writeln!(out, "note: {note}"))?;
         writeln!(out, "{}", self.verdict(loaded))
     }
 
@@ -119,11 +127,14 @@ type Row = [String; 3];
 
 fn row(key: &str, shown: &Table, source: String) -> Row {
     let value = match shown.get(key) {
-        None | Some(Value::Null) => "none".into(),
         Some(Value::Object(_)) if key == "schema" => "a JSON Schema".into(),
-        Some(value) => value.to_string(),
+        value => plain(value.unwrap_or(&Value::Null)),
     };
     [key.into(), value, source]
+}
+
+fn plain(value: &Value) -> String {
+    if value.is_null() { "none".into() } else { value.to_string() }
 }
 
 /// The rows of a table that has no profile and no shared defaults.

@@ -5,6 +5,7 @@ mod backup;
 mod check;
 mod completions;
 mod connection;
+mod convert;
 mod dlq;
 mod doctor;
 mod error;
@@ -44,6 +45,8 @@ enum Command {
     Serve(serve::ServeArgs),
     /// Validate the configuration without connecting, and show each setting with where it came from
     Check(check::CheckArgs),
+    /// Print the forebay.toml that is equivalent to another product's file
+    Convert(convert::ConvertArgs),
     /// Publish an event, a file, or an event for each line
     Publish(publish::PublishArgs),
     /// Show a topic's newest events, without consuming them
@@ -70,6 +73,7 @@ async fn run(command: Command) -> CommandResult {
     match command {
         Command::Serve(args) => serve::cmd_serve(args).await,
         Command::Check(args) => check::cmd_check(args).await,
+        Command::Convert(args) => convert::cmd_convert(args).await,
         Command::Publish(args) => publish::cmd_publish(args).await,
         Command::Tail(args) => tail::cmd_tail(args).await,
         Command::Trace(args) => trace::cmd_trace(args).await,

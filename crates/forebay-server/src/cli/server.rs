@@ -69,6 +69,9 @@ impl Server {
         options.config = loaded.engine.clone();
         options.advertise = Some(settings.advertise.clone().unwrap_or_else(|| url.clone()));
         let app = App::new(Forebay::start(options).await?, settings.data_dir.clone(), policy);
+        if loaded.protean.is_some() {
+            app.extra_metrics.write().push(Arc::new(crate::compat::protean::metrics));
+        }
 
         let (listeners, stop_listening) = Default::default();
         let server = Self { app, url, settings, tls, listeners, stop_listening };

@@ -17,8 +17,9 @@ pub struct Draft {
     /// Found while translating, and reported together with those that loading finds.
     pub errors: Vec<Problem>,
     pub warnings: Vec<Problem>,
-    /// What a translated file says that has no equivalent here, and does no harm.
-    pub untranslated: Vec<Problem>,
+    /// What a translated file says that has no equivalent here and does no harm, and advice to its author.
+    pub notes: Vec<Problem>,
+    pub protean: Option<crate::compat::protean::Domain>,
 }
 
 impl From<Document> for Draft {

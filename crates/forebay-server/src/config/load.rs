@@ -41,15 +41,18 @@ impl Draft {
 
         self.warnings.extend(engine.warnings().iter().chain(&access_warnings(&server, &tokens)).map(locate));
         self.warnings.sort();
+        self.notes.sort();
         Ok(Loaded {
             server,
             tokens,
             engine,
             base_dir: loader.base_dir,
             warnings: self.warnings.iter().map(ToString::to_string).collect(),
+            notes: self.notes.iter().map(ToString::to_string).collect(),
             files: self.files,
             server_shown,
             places: self.places,
+            protean: self.protean,
         })
     }
 }

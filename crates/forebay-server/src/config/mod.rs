@@ -23,6 +23,8 @@ pub use problem::{ConfigError, Place, Places, Problem};
 pub use server::{SERVER_KEYS, ServerSettings, TOKEN_KEYS, TlsFiles, Token, parse_listen};
 pub use variables::{Environment, escape, substitute};
 
+use crate::compat::protean;
+
 const DEFAULT_FILE: &str = "forebay.toml";
 
 /// The files that settings come from.
@@ -31,6 +33,9 @@ pub struct Sources {
     /// The configuration file [default: forebay.toml, if there is one]
     #[arg(long, short, value_name = "FILE")]
     pub config: Option<PathBuf>,
+    /// A Protean application's domain.toml or pyproject.toml, or the folder that holds it
+    #[arg(long, value_name = "FILE")]
+    pub protean: Option<PathBuf>,
 }
 
 /// A configuration that has passed every check.
@@ -43,27 +48,33 @@ pub struct Loaded {
     pub base_dir: PathBuf,
     /// Each with its file and line.
     pub warnings: Vec<String>,
+    /// For someone who comes from another product: what has no equivalent, and advice.
+    pub notes: Vec<String>,
     /// The files that were read.
     pub files: Vec<PathBuf>,
     /// `[server]` as users write it.
     pub server_shown: forebay::Table,
     pub places: Places,
+    pub protean: Option<protean::Domain>,
 }
 
 impl Sources {
     /// Reads and checks the files, with the process's environment.
     pub fn load(&self) -> Result<Loaded, ConfigError> {
-        self.draft()?.load(&process_environment)
+        self.draft(&process_environment)?.load(&process_environment)
     }
 
     /// The tables of every file, with their variables not yet substituted.
-    pub fn draft(&self) -> Result<Draft, ConfigError> {
+    pub fn draft(&self, environment: Environment) -> Result<Draft, ConfigError> {
         // A link that leads nowhere is a file that cannot be read, not the absence of one.
         let default = Some(Path::new(DEFAULT_FILE)).filter(|path| path.symlink_metadata().is_ok());
-        let draft = match self.config.as_deref().or(default) {
+        let mut draft = match self.config.as_deref().or(default) {
             Some(path) => Draft::from(Document::read_toml(path)?),
             None => Draft::default(),
         };
+        if let Some(path) = &self.protean {
+            protean::translate(path, environment, &mut draft)?;
+        }
         Ok(draft)
     }
 }

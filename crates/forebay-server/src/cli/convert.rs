@@ -1,0 +1,79 @@
+//! `forebay convert`.
+
+use std::io::{self, Write};
+
+use forebay::Table;
+use forebay_core::settings::MASK;
+use serde_json::Value;
+
+use super::{CommandError, CommandResult};
+use crate::config::{SECTIONS, Sources, process_environment, substitute};
+
+#[derive(Debug, clap::Args)]
+pub struct ConvertArgs {
+    #[command(flatten)]
+    sources: Sources,
+}
+
+pub async fn cmd_convert(args: ConvertArgs) -> CommandResult {
+    let draft = args.sources.draft(&process_environment)?;
+    if draft.files.is_empty() {
+        return Err(CommandError::usage("there is nothing to convert").hint("name a file, as in --protean domain.toml"));
+    }
+    let loaded = draft.clone().load(&process_environment)?;
+    let mut root = draft.root;
+    let mut notes = loaded.notes.clone();
+    withhold_secrets(&mut root, &[], &mut notes);
+
+    let mut blocks = vec![notes.iter().flat_map(|note| note.lines()).map(|line| format!("# {line}\n")).collect()];
+    for section in SECTIONS.into_iter().filter_map(|name| root.remove_entry(name)) {
+        blocks.push(toml::to_string(&Table::from_iter([section])).map_err(CommandError::failed)?);
+    }
+    blocks.retain(|block: &String| !block.is_empty());
+    write!(io::stdout(), "{}", blocks.join("\n"))?;
+
+    let remarks = loaded.warnings.iter().map(|text| ("warning", text)).chain(notes.iter().map(|text| ("note", text)));
+    remarks.into_iter().try_for_each(|(label, text)| writeln!(io::stderr(), "{label}: {text}"))?;
+    Ok(())
+}
+
+/// Puts a variable in the place of each secret that is written out, and says so in `notes`.
+fn withhold_secrets(table: &mut Table, path: &[&str], notes: &mut Vec<String>) {
+    for (key, value) in table {
+        let path = [path, &[key]].concat();
+        if let Value::Object(inner) = value {
+            withhold_secrets(inner, &path, notes);
+        } else if reveals_secret(&path, value) {
+            let name = format!("FOREBAY_{}", path.join("_").to_ascii_uppercase());
+            let name = name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
+            notes.push(format!("{} holds a secret, which is not printed: set {name} to its value", path.join(".")));
+            *value = format!("${{{name}}}").into();
+        }
+    }
+}
+
+fn reveals_secret(path: &[&str], value: &Value) -> bool {
+    let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+    // A variable reveals nothing, but its default does.
+    let hide = |name: &str| (!text.contains(&format!("${{{name}|"))).then(|| MASK.to_owned());
+    let visible = substitute(&text, &hide).unwrap_or_else(|_| text.clone());
+    let is_written_out = |part: &str| !part.is_empty() && !part.contains(MASK);
+    match path {
+        ["backends", _, "url"] | [_, _, "target"] => secret_parts(&visible).any(is_written_out),
+        ["tokens", _, "secret"] | [_, _, "signing_secret"] | [_, _, "headers", _] => is_written_out(&visible),
+        ["backends", _, option @ ..] => {
+            let option = option.join(".");
+            ["password", "secret", "key.pem", "config"].iter().any(|word| option.contains(word))
+                && is_written_out(&visible)
+        }
+        _ => false,
+    }
+}
+
+/// A URL's password, or its lone user name, and each part of its query. Variables keep it from being parsed as a URL.
+fn secret_parts(url: &str) -> impl Iterator<Item = &str> {
+    let (address, query) = url.split_once('?').unwrap_or((url, ""));
+    let after_scheme = address.split_once("://").map_or(address, |(_, rest)| rest);
+    let login = after_scheme.rsplit_once('@').map_or("", |(login, _)| login);
+    query.split('&').chain([login.split_once(':').map_or(login, |(_, password)| password)])
+}

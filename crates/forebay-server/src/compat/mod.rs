@@ -1,0 +1,3 @@
+//! Other products' files, routes and metrics, translated at the edge. The engine knows nothing of them.
+
+pub mod protean;
