@@ -42,6 +42,22 @@ def redis(root: Path) -> dict[str, str]:
     return {"REDIS_URL": f"redis://{HOST}:{port}"}
 
 
+def signed_certificate(directory: Path) -> tuple[Path, Path, Path]:
+    """An authority, and a certificate for loopback that it signed, with its key. rustls refuses a self-signed one."""
+    authority, signer = directory / "ca.pem", directory / "ca-key.pem"
+    public, key = directory / "certificate.pem", directory / "key.pem"
+    request = [install.program("openssl", "openssl")]
+    request += "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 30".split()
+    install.run(*request, "-subj", "/CN=authority", "-keyout", str(signer), "-out", str(authority))
+    install.run(
+        *request,
+        *("-subj", "/CN=localhost", "-CA", str(authority), "-CAkey", str(signer)),
+        *("-addext", f"subjectAltName=DNS:localhost,IP:{HOST}", "-addext", "basicConstraints=CA:FALSE"),
+        *("-keyout", str(key), "-out", str(public)),
+    )
+    return authority, public, key
+
+
 def rabbitmq(root: Path) -> dict[str, str]:
     # The wrapper on PATH would switch to the system's user and directories.
     program = install.program("/usr/lib/rabbitmq/bin/rabbitmq-server", "rabbitmq-server")
@@ -49,7 +65,16 @@ def rabbitmq(root: Path) -> dict[str, str]:
     epmd = [install.program("epmd", "erlang-base"), "-port", str(epmd_port), "-address", HOST]
     Server(str(home(root, "epmd")), "epmd", epmd_port, epmd).save()
     directory = home(root, "rabbitmq")
-    settings = f"listeners.tcp.1 = {HOST}:{port}\ndistribution.listener.interface = {HOST}\n"
+    tls_port, (authority, public, key) = next(PORTS), signed_certificate(directory)
+    settings = f"""listeners.tcp.1 = {HOST}:{port}
+distribution.listener.interface = {HOST}
+listeners.ssl.1 = {HOST}:{tls_port}
+ssl_options.cacertfile = {authority}
+ssl_options.certfile = {public}
+ssl_options.keyfile = {key}
+ssl_options.verify = verify_peer
+ssl_options.fail_if_no_peer_cert = true
+"""
     (directory / "rabbitmq.conf").write_text(settings)
     (directory / "plugins").write_text("[].\n")
     (directory / "env.conf").touch()
@@ -69,7 +94,13 @@ def rabbitmq(root: Path) -> dict[str, str]:
         "RUNNING_UNDER_SYSTEMD": "true",
     }
     Server(str(directory), "amqp", port, [program], environment).save()
-    return {"AMQP_URL": f"amqp://guest:guest@{HOST}:{port}/%2f"}
+    return {
+        "AMQP_URL": f"amqp://guest:guest@{HOST}:{port}/%2f",
+        "AMQP_TLS_URL": f"amqps://guest:guest@{HOST}:{tls_port}/%2f",
+        "AMQP_TLS_CA": str(authority),
+        "AMQP_TLS_CERT": str(public),
+        "AMQP_TLS_KEY": str(key),
+    }
 
 
 def certificate(root: Path) -> tuple[Path, Path]:

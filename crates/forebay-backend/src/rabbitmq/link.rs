@@ -113,6 +113,7 @@ impl Endpoint {
         };
         let tls = OwnedTLSConfig { identity, cert_chain: read("tls_ca")? };
         // An error means that the program has already chosen a provider.
+        #[allow(deprecated, reason = "ring builds without CMake")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         Ok(Self { uri, tls })
     }
@@ -124,8 +125,7 @@ impl Endpoint {
 
     async fn connect(&self, name: &str) -> Answer<Connection> {
         let properties = ConnectionProperties::default().with_connection_name(name.into());
-        let runtime = lapin::runtime::default_runtime()?;
-        let connecting = Connection::connect_uri_with_config(self.uri.clone(), properties, self.tls.clone(), runtime);
+        let connecting = super::mend::connect(self.uri.clone(), self.tls.clone(), properties);
         let why = match tokio::time::timeout(CONNECT_TIMEOUT, connecting).await {
             Ok(Ok(connection)) => return Ok(connection),
             Ok(Err(error)) => match error.kind() {

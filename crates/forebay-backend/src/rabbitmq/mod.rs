@@ -11,6 +11,7 @@ mod journal;
 mod layout;
 mod letters;
 mod link;
+mod mend;
 mod message;
 mod publish;
 mod roster;

@@ -87,9 +87,7 @@ mod redis {
 }
 
 #[cfg(feature = "rabbitmq")]
-mod rabbitmq {
-    every_broker!(crate::rig::RABBITMQ);
-}
+mod rabbitmq;
 
 #[cfg(feature = "kafka")]
 mod kafka {

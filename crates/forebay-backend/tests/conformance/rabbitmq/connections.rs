@@ -1,0 +1,106 @@
+//! Logging in, TLS, and a connection that goes silent.
+
+use std::time::{Duration, Instant};
+
+use forebay_backend::{Error, FeedSpec};
+use forebay_core::feed::Request;
+use forebay_core::ledger::Fate;
+use forebay_core::settings::Start;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+
+use super::start;
+use crate::reader::Reader;
+use crate::rig::{numbered, own, publish, topic_spec, until};
+
+/// Stands between a client and the broker, and can change what the client sends or hold everything up.
+pub struct Relay {
+    pub url: String,
+    frozen: watch::Sender<bool>,
+}
+
+impl Relay {
+    pub async fn start(broker: &str, edit: fn(&mut [u8])) -> Self {
+        let (listener, mut url) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), url::Url::parse(broker).unwrap());
+        let (port, (frozen, watching)) = (url.port().unwrap(), watch::channel(false));
+        url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
+        tokio::spawn(async move {
+            while let Ok((client, _)) = listener.accept().await {
+                let (from_client, to_client) = client.into_split();
+                let (from_broker, to_broker) = TcpStream::connect(("127.0.0.1", port)).await.unwrap().into_split();
+                tokio::spawn(pass(from_client, to_broker, edit, watching.clone()));
+                tokio::spawn(pass(from_broker, to_client, |_| {}, watching.clone()));
+            }
+        });
+        Self { url: url.into(), frozen }
+    }
+}
+
+async fn pass(
+    mut from: OwnedReadHalf,
+    mut to: OwnedWriteHalf,
+    edit: fn(&mut [u8]),
+    mut frozen: watch::Receiver<bool>,
+) -> Option<()> {
+    let mut bytes = vec![0; 65_536];
+    loop {
+        let read = from.read(&mut bytes).await;
+        frozen.wait_for(|frozen| !frozen).await.ok()?;
+        let count = read.ok().filter(|count| *count > 0)?;
+        edit(&mut bytes[..count]);
+        to.write_all(&bytes[..count]).await.ok()?;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_wrong_password_is_named_without_the_secret() {
+    let (rig, _) = start().await;
+    let backend = rig.connect(&rig.url().replace(":guest@", ":hunter2@"), &[]);
+    let problem = until("the problem", async || backend.problem()).await;
+    assert!(problem.contains("password is wrong") && !problem.contains("hunter2"), "{problem}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn tls_needs_a_trusted_broker_and_presents_the_client_certificate() {
+    let (rig, _) = start().await;
+    let [url, ca, cert, key] = ["URL", "CA", "CERT", "KEY"].map(|part| std::env::var(format!("AMQP_TLS_{part}")).unwrap());
+    let options = [("tls_ca", &*ca), ("tls_cert", &*cert), ("tls_key", &*key)];
+    let open = async |options| {
+        let backend = rig.connect(&url, options);
+        backend.open_topic(&rig.name, topic_spec(&[], |_| {})).await.map(|topic| (backend, topic))
+    };
+    let untrusted = open(&options[1..]).await.err().unwrap().to_string();
+    assert!(untrusted.contains("UnknownIssuer"), "{untrusted}");
+    assert!(open(&options[..1]).await.is_err(), "the broker wants a client certificate");
+    let (_backend, topic) = open(&options).await.unwrap();
+    publish(&topic, 0..3).await;
+    rig.reader(&topic, "a").await.expect(0..3).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_owner_that_goes_silent_is_succeeded_and_settles_nothing() {
+    let (rig, _) = start().await;
+    let relay = Relay::start(&rig.url(), |_| {}).await;
+    let (silent, subscription) = (rig.connect(&relay.url, &[]), rig.subscription("a"));
+    let topic = silent.open_topic(&rig.name, topic_spec(&[], |_| {})).await.unwrap();
+    let lease = own(&*silent, &subscription, "http://127.0.0.1:2").await;
+    let spec = FeedSpec { subscription, group: None, start: Start::Earliest, sealed: false, lease: Some(lease.clone()) };
+    let mut stale = Reader::new(topic.attach(spec).await.unwrap());
+    publish(&topic, 0..3).await;
+    let held = stale.take(2).await;
+
+    relay.frozen.send_replace(true);
+    let since = Instant::now();
+    let succeed = async {
+        rig.feed_spec("a", Start::Earliest).await;
+        assert!(!lease.is_valid() && since.elapsed() < Duration::from_secs(20));
+        rig.reader(&rig.topic().await, "a").await.expect(0..3).await;
+    };
+    let ((), unconfirmed) = tokio::join!(succeed, topic.append(vec![numbered(3)]));
+    assert!(matches!(unconfirmed, Err(Error::Unavailable(_))));
+    relay.frozen.send_replace(false);
+    let changes = vec![held[0].finish(Fate::Acked)];
+    assert_eq!(stale.exchange(Request { changes, ..Request::default() }).await.err(), Some(Error::Fenced));
+}

@@ -1,0 +1,122 @@
+//! Queues and exchanges that are deleted, full or long.
+
+use forebay_backend::{Error, TopicSpec};
+use forebay_core::feed::Request;
+use forebay_core::ledger::LossReason;
+use forebay_core::settings::Durability;
+use lapin::types::AMQPValue;
+
+use super::{own_queue, queue_spec, queue_topic, start, table, text};
+use crate::rig::{number, numbered, publish, topic_spec, until};
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_deleted_queue_is_made_again_and_its_events_are_counted_as_lost() {
+    let (rig, native) = start().await;
+    let (topic, mut reader, _) = rig.filled(5).await;
+    reader.take(2).await;
+    reader.expect_waiting(3).await;
+    native.0.queue_delete(own_queue(&rig).into(), Default::default()).await.unwrap();
+    let error = until("the feed to die", async || reader.exchange(Request::default()).await.err()).await;
+    assert!(error.to_string().contains("has been deleted"), "{error}");
+    drop(reader);
+
+    publish(&topic, 5..7).await;
+    let mut reader = rig.reader(&topic, "a").await;
+    assert_eq!((reader.standing.tally.lost, reader.losses.records()[0].reason), (5, LossReason::Trimmed));
+    reader.expect(5..7).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn events_purged_by_someone_else_are_counted_as_lost() {
+    let (rig, native) = start().await;
+    let (_topic, mut reader, _) = rig.filled(1000).await;
+    reader.expect_waiting(1000).await;
+    let purged: u64 = native.0.queue_purge(own_queue(&rig).into(), Default::default()).await.unwrap().into();
+    assert!(purged > 0);
+    reader.expect_waiting(1000 - purged).await;
+    reader.change([]).await;
+    assert_eq!(reader.standing.tally.lost, purged);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_deleted_exchange_is_made_again_with_its_bindings() {
+    let (rig, native) = start().await;
+    let (topic, mut reader, _) = rig.filled(1).await;
+    native.0.exchange_delete((*rig.name).into(), Default::default()).await.unwrap();
+    publish(&topic, 1..3).await;
+    reader.expect(0..3).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_publish_to_a_deleted_queue_makes_it_again_or_is_refused() {
+    let (rig, native) = start().await;
+    let ours = queue_topic(&rig).await;
+    native.0.queue_delete((*rig.name).into(), Default::default()).await.unwrap();
+    publish(&ours, 0..2).await;
+    assert_eq!(native.ready(&rig.name).await, 2);
+
+    ours.configure(TopicSpec { create: false, ..queue_spec() }).await.unwrap();
+    native.0.queue_delete((*rig.name).into(), Default::default()).await.unwrap();
+    assert_eq!(ours.append(vec![numbered(2)]).await, Err(Error::TopicMissing(rig.name.clone())));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_full_queue_refuses_a_publish() {
+    let (rig, native) = start().await;
+    let arguments = table([("x-max-length", AMQPValue::LongInt(1)), ("x-overflow", text("reject-publish"))]);
+    native.declare(&rig.name, arguments).await;
+    let topic = queue_topic(&rig).await;
+    publish(&topic, 0..1).await;
+    assert!(matches!(topic.append(vec![numbered(1)]).await, Err(Error::Full(_))));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn events_kept_for_the_first_subscription_stay_in_order() {
+    let (rig, _) = start().await;
+    let spec = topic_spec(&["durability"], |topic| topic.durability = Some(Durability::Disk));
+    let topic = rig.backend.open_topic(&rig.name, spec).await.unwrap();
+    publish(&topic, 0..500).await;
+    let producer = async {
+        for next in 500..600 {
+            publish(&topic, next..next + 1).await;
+        }
+    };
+    let (mut reader, ()) = tokio::join!(rig.reader(&topic, "a"), producer);
+    reader.expect(0..600).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn listing_many_dead_letters_neither_loses_nor_reorders_them() {
+    const COUNT: u64 = 700;
+    let (rig, _) = start().await;
+    let (_topic, mut reader, _) = rig.filled(COUNT).await;
+    let held = reader.take(COUNT as usize).await;
+    reader.change(held.iter().map(|held| held.bury(1, "500"))).await;
+    for limit in [300, 1, 150] {
+        let (mut seen, mut after) = (Vec::new(), None);
+        for _ in 0..3 {
+            let page = reader.feed.dead_letters(after, limit).await.unwrap();
+            seen.extend(page.items.iter().map(|letter| number(&letter.event)));
+            after = page.next;
+        }
+        assert_eq!(seen, (0..COUNT.min(3 * limit as u64)).collect::<Vec<_>>());
+    }
+    assert_eq!(reader.feed.redrive(None).await.unwrap(), COUNT);
+    reader.expect(0..COUNT).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_journal_is_compacted_and_keeps_the_account_and_tries() {
+    const COUNT: u64 = 1100;
+    let (rig, native) = start().await;
+    let (topic, mut reader, _) = rig.filled(COUNT).await;
+    let mut held = reader.take(COUNT as usize).await;
+    reader.change([held[0].fail(2, "500")]).await;
+    for one in held[1..].chunks(1) {
+        reader.ack(one).await;
+    }
+    reader.close().await;
+    assert!(native.ready(&own_queue(&rig).replace(".queue/", ".state/")).await < 200);
+    let mut reader = rig.reader(&topic, "a").await;
+    assert_eq!((reader.standing.tally.acked, reader.expect([0]).await[0].attempts()), (COUNT - 1, 2));
+}

@@ -1,0 +1,54 @@
+//! Holding many events unacknowledged, and getting them back in order.
+
+use forebay_backend::Error;
+use forebay_core::feed::Request;
+use forebay_core::settings::Start;
+use futures_util::future::join_all;
+use lapin::BasicProperties;
+
+use super::{own_queue, start};
+use crate::reader::{Reader, numbers};
+use crate::rig::{publish, topic_spec, until};
+
+#[tokio::test(flavor = "multi_thread")]
+async fn unfinished_events_do_not_stall_those_behind_them_and_come_back_in_order() {
+    const COUNT: u64 = 8000;
+    let (rig, native) = start().await;
+    let (topic, mut reader, _) = rig.filled(COUNT).await;
+    assert!(native.ready(&own_queue(&rig)).await > 3000, "it reads only so far ahead");
+    reader.expect(0..COUNT).await;
+    for count in [1, COUNT] {
+        drop(reader);
+        reader = rig.reader(&topic, "a").await;
+        assert_eq!(numbers(&reader.take(count as usize).await), (0..count).collect::<Vec<_>>());
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn foreign_messages_come_back_in_order_after_one_crash_and_another() {
+    const COUNT: u64 = 1000;
+    let (rig, native) = start().await;
+    let (topic, mut reader, _) = rig.filled(0).await;
+    for first in (0..COUNT).step_by(20) {
+        join_all((first..first + 20).map(|number| native.send(&rig.name, "", number, BasicProperties::default()))).await;
+    }
+    for count in [COUNT, 1, 300, COUNT] {
+        assert_eq!(numbers(&reader.take(count as usize).await), (0..count).collect::<Vec<_>>());
+        drop(reader);
+        reader = rig.reader(&topic, "a").await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn events_are_taken_afresh_before_the_consumer_timeout() {
+    let (rig, _) = start().await;
+    let backend = rig.connect(&rig.url(), &[("consumer_timeout", "3s")]);
+    let topic = backend.open_topic(&rig.name, topic_spec(&[], |_| {})).await.unwrap();
+    let spec = rig.feed_spec("a", Start::Earliest).await;
+    let mut reader = Reader::new(topic.attach(spec).await.unwrap());
+    publish(&topic, 0..1).await;
+    let error = until("the feed to let go", async || reader.exchange(Request::default()).await.err()).await;
+    assert!(matches!(&error, Error::Unavailable(why) if why.contains("consumer_timeout")), "{error}");
+    drop(reader);
+    rig.reader(&rig.topic().await, "a").await.expect([0]).await;
+}
