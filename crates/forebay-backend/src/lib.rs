@@ -9,6 +9,8 @@ pub mod embedded;
 mod error;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
+#[cfg(feature = "redis")]
+mod redis;
 mod traits;
 
 pub use error::{Error, Result};

@@ -40,7 +40,7 @@ macro_rules! capabilities {
 
 capabilities! {
     Delay: "delayed events" => [Embedded],
-    Idempotency: "idempotency keys (`dedup_window`)" => [Embedded],
+    Idempotency: "idempotency keys (`dedup_window`)" => [Embedded, Redis],
     Seek: "seeking" => [Embedded, Redis, Kafka],
     Browse: "reading events without consuming them (`tail`, `trace`)" => [Embedded, Redis, Kafka],
 
@@ -51,7 +51,7 @@ capabilities! {
     Partitions: "`partitions`" => [Embedded, Redis, Kafka],
     Retention: "`retention`" => [Embedded, Redis, RabbitMq, Kafka],
     MaxEvents: "`max_events`" => [Embedded, Redis],
-    MaxBytes: "`max_bytes`" => [Embedded, Redis, Kafka],
+    MaxBytes: "`max_bytes`" => [Embedded, Kafka],
     BrokerName: "`broker_name`" => [Redis, RabbitMq, Kafka],
     Field: "`field`" => [Redis],
     KeyIndex: "`key_index`" => [Redis],
@@ -62,7 +62,7 @@ capabilities! {
     BlockingBound: "a bound with `overflow = \"block\"`" => [Embedded],
     DropOldest: "a bound with `overflow = \"drop-oldest\"`" => [Embedded, Redis, RabbitMq, Kafka],
     DropNewest: "a bound with `overflow = \"drop-newest\"`" => [Embedded, Redis, RabbitMq, Kafka],
-    BacklogBytes: "`max_backlog_bytes`" => [Embedded, Redis, RabbitMq, Kafka],
+    BacklogBytes: "`max_backlog_bytes`" => [Embedded, RabbitMq, Kafka],
     BacklogAge: "`max_backlog_age`" => [Embedded, Redis, RabbitMq, Kafka],
 }
 
@@ -84,7 +84,13 @@ impl BackendOption {
     }
 }
 
-const REDIS_OPTIONS: &[BackendOption] = &[];
+const REDIS_OPTIONS: &[BackendOption] = &[
+    BackendOption::text("username", "The ACL user to log in as, in place of the URL's."),
+    BackendOption::text("password", "The password, in place of the URL's. It needs no escaping here."),
+    BackendOption::path("tls_ca", "A PEM file of certificate authorities to trust, in place of the system's."),
+    BackendOption::path("tls_cert", "The client's certificate, as PEM."),
+    BackendOption::path("tls_key", "The client's private key, as PEM."),
+];
 
 const RABBITMQ_OPTIONS: &[BackendOption] = &[
     BackendOption::path("tls_ca", "A PEM file of certificate authorities to trust, beside the system's."),

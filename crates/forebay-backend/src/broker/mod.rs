@@ -27,7 +27,8 @@ pub struct BrokerSpec {
 /// Builds the adapter that the URL names, without waiting for the broker. Needs a tokio runtime.
 pub fn connect(spec: BrokerSpec) -> Result<Arc<dyn Backend>> {
     match spec.settings.kind {
-        // redis
+        #[cfg(feature = "redis")]
+        forebay_core::capability::BackendKind::Redis => Ok(Arc::new(crate::redis::Redis::connect(spec)?)),
 
         #[cfg(feature = "rabbitmq")]
         forebay_core::capability::BackendKind::RabbitMq => crate::rabbitmq::RabbitMq::connect(spec),

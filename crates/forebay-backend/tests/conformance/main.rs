@@ -84,6 +84,12 @@ mod embedded {
 #[cfg(feature = "redis")]
 mod redis {
     every_broker!(crate::rig::REDIS);
+
+    mod client;
+    mod foreign;
+    mod key_index;
+    mod servers;
+    mod trimming;
 }
 
 #[cfg(feature = "rabbitmq")]

@@ -1,0 +1,33 @@
+//! The names of the keys in which Forebay keeps what a stream cannot. The prefix carries the format's version.
+
+const PREFIX: &str = "forebay:v1";
+
+/// A topic's keys, in the order in which the scripts take them: its stream, the mark of a stream that Forebay made,
+/// and the set of Forebay's groups.
+pub fn of_topic(stream: &str) -> [String; 3] {
+    [stream.into(), beside(stream, "created"), beside(stream, "groups")]
+}
+
+/// A subscription's keys at one topic, in the order of `places.lua`.
+pub fn of_feed(stream: &str, group: &str) -> Vec<String> {
+    let own = ["state", "places", "tries", "dead", "redriven", "copies", "unbooked"];
+    let own = own.iter().map(|kind| beside(stream, &format!("{kind}:{group}")));
+    std::iter::once(stream.into()).chain(own).chain([beside(stream, "groups")]).collect()
+}
+
+pub fn idempotency(stream: &str, key: &str) -> String {
+    beside(stream, &format!("seen:{key}"))
+}
+
+/// The keys of `owners.lua`.
+pub fn of_owners() -> [String; 3] {
+    ["servers", "epoch", "memos"].map(|kind| format!("{PREFIX}:{kind}"))
+}
+
+pub fn lease(subscription: &str) -> String {
+    format!("{PREFIX}:owner:{subscription}")
+}
+
+fn beside(stream: &str, name: &str) -> String {
+    format!("{PREFIX}:{{{stream}}}:{name}")
+}

@@ -1,0 +1,52 @@
+//! The Lua scripts, each put together from the parts that it needs.
+
+use std::sync::LazyLock;
+
+use redis::{Script, ScriptInvocation};
+use serde_json::Value;
+
+macro_rules! scripts {
+    ($($name:ident: $flags:literal $($part:literal)*;)*) => {$(
+        pub static $name: LazyLock<Script> = LazyLock::new(|| {
+            Script::new(concat!("#!lua flags=", $flags, "\n", $(include_str!(concat!("lua/", $part, ".lua"))),*))
+        });
+    )*};
+}
+
+// Only publishing stops when Redis is out of memory: delivering and trimming are what make room.
+scripts! {
+    OWNERS: "allow-oom" "owners";
+    PUBLISH: "" "streams" "publish";
+    CREATE: "allow-oom" "streams" "create";
+    MEASURE: "no-writes" "streams" "measure";
+    BROWSE: "no-writes" "streams" "browse";
+    TRIM: "allow-oom" "streams" "replaced" "trim";
+    DELETE: "allow-oom" "streams" "replaced" "delete";
+    ENROL: "allow-oom" "streams" "replaced" "places" "enrol";
+    FORGET: "allow-oom" "streams" "replaced" "places" "forget";
+    EXCHANGE: "allow-oom" "streams" "replaced" "places" "copies" "exchange";
+    SEEK: "allow-oom" "streams" "replaced" "places" "copies" "seek";
+    RELEASE: "allow-oom" "streams" "replaced" "places" "copies" "release";
+    LETTERS: "no-writes" "streams" "replaced" "places" "copies" "letters";
+    FIND: "no-writes" "streams" "replaced" "places" "copies" "find";
+}
+
+/// A call whose first argument is `request`.
+pub fn call(script: &'static Script, keys: &[String], mut request: Value) -> ScriptInvocation<'static> {
+    drop_nulls(&mut request);
+    let mut call = script.prepare_invoke();
+    call.key(keys).arg(request.to_string());
+    call
+}
+
+/// To Lua, a JSON null is true; a field that is left out is nil.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}

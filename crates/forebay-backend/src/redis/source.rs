@@ -1,0 +1,322 @@
+//! One subscription's hold on one topic. Settling also reads ahead, so a busy exchange is one round trip.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use compact_str::format_compact;
+use forebay_core::event::EventId;
+use forebay_core::feed::{DeadLetter, Found, SeekTo};
+use forebay_core::ledger::Loss;
+use redis::{FromRedisValue, Script, ScriptInvocation};
+use serde_json::{Value, json};
+
+use super::entry::{self, Entry};
+use super::gauge::{Gauge, Nearby};
+use super::group::Group;
+use super::ids::{self, EntryId, Suffix};
+use super::link::from_json;
+use super::topic::RedisTopic;
+use super::watch::Streams;
+use super::{account, scripts};
+use crate::broker::{Account, Received, Settlement, Source, SourceParts};
+use crate::{Error, FeedSpec, Lease, PAGE_BYTES_MAX, Page, Result, clock};
+
+/// The events that one call reads, at least and at most.
+const READ_EVENTS: std::ops::RangeInclusive<usize> = 256..=2048;
+const READ_BYTES: u64 = 1024 * 1024;
+/// Starts the handle of a redriven letter; any other handle is the event's id.
+const REDRIVEN: char = 'r';
+const LETTERS_PER_CALL: usize = 100;
+
+/// The suffix of a stream (none for redriven letters), some of its entries, and their tries if they may have any.
+type Batch = (Option<String>, Vec<Entry>, Vec<Option<String>>);
+
+pub struct RedisSource {
+    topic: RedisTopic,
+    group: Group,
+    lease: Option<Arc<dyn Lease>>,
+    /// Of the connection on which it attached.
+    generation: u64,
+    gauge: Arc<Gauge>,
+    account: Account,
+    account_is_saved: bool,
+    buffer: VecDeque<Received>,
+    buffered_bytes: u64,
+    /// How many events the last `take` asked for.
+    appetite: usize,
+    taken: u64,
+    taken_bytes: u64,
+    redriven_unread: u64,
+    redriven_after: EntryId,
+}
+
+impl RedisSource {
+    pub async fn attach(topic: RedisTopic, spec: FeedSpec) -> Result<SourceParts> {
+        let streams = topic.streams.clone();
+        if spec.lease.as_ref().is_some_and(|lease| !lease.is_valid()) {
+            return Err(Error::Fenced);
+        }
+        let (group, mut suffixes) = (Group::owned(&streams, &spec), streams.list().await?);
+        let (account, redriven_unread, placed): (Option<String>, u64, Vec<String>) =
+            group.enrol(&streams, &spec, &suffixes).await?;
+        suffixes.extend(placed.iter().map(|suffix| Suffix::from_script(suffix)));
+        let mut source = Self {
+            topic,
+            group,
+            lease: spec.lease,
+            generation: streams.server.feeds.generation(),
+            gauge: Arc::new(Gauge::new(suffixes)),
+            account: account.as_deref().map(from_json).transpose()?.unwrap_or_default(),
+            account_is_saved: true,
+            buffer: VecDeque::new(),
+            buffered_bytes: 0,
+            appetite: 0,
+            taken: 0,
+            taken_bytes: 0,
+            redriven_unread,
+            redriven_after: EntryId::default(),
+        };
+        while source.gauge.has_doubts() {
+            source.exchange(&[], 0).await?;
+        }
+        streams.follow(&source.gauge);
+        Ok(SourceParts { level: source.gauge.subscribe(), source: Box::new(source) })
+    }
+
+    fn streams(&self) -> &Streams {
+        &self.topic.streams
+    }
+
+    fn check_lease(&self) -> Result<()> {
+        if self.lease.as_ref().is_none_or(|lease| lease.is_valid()) { Ok(()) } else { Err(Error::Fenced) }
+    }
+
+    /// A call of a script that saves the account.
+    fn fenced(&self, script: &'static Script, mut request: Value) -> Result<ScriptInvocation<'static>> {
+        self.check_lease()?;
+        if !self.account_is_saved {
+            request["account"] = json!(json!(self.account).to_string());
+        }
+        Ok(self.group.call(script, request))
+    }
+
+    async fn run<T: FromRedisValue>(&self, call: &ScriptInvocation<'_>) -> Result<T> {
+        let link = &self.streams().server.feeds;
+        // A server that has restarted may have forgotten what it handed over, and would hand it over again.
+        if link.generation() != self.generation {
+            return Err(Error::Unavailable("the connection to Redis was lost".into()));
+        }
+        link.run(call).await
+    }
+
+    fn enter(&mut self, notes: &[String]) -> Result<()> {
+        self.account_is_saved = notes.is_empty();
+        notes.iter().try_for_each(|note| account::enter(&mut self.account, &self.topic.streams.topic, note))
+    }
+
+    fn nearby(&self) -> Nearby {
+        let since = |received: &Received| received.redriven_at.unwrap_or(received.event.published_at);
+        let read = self.taken + self.buffer.len() as u64;
+        Nearby {
+            taken: self.taken,
+            events: self.buffer.len() as u64 + self.redriven_unread,
+            oldest: self.buffer.front().map(since),
+            mean_size: (self.taken_bytes + self.buffered_bytes) / read.max(1),
+        }
+    }
+
+    /// How many events to read, so that a `take` of `max` need not wait for Redis.
+    fn shortage(&self, max: usize, max_bytes: u64) -> usize {
+        let has_unread = self.redriven_unread > 0 || self.gauge.has_unread();
+        let has_room = self.buffer.len() < max && self.buffered_bytes < max_bytes;
+        if has_unread && has_room { max.clamp(*READ_EVENTS.start(), *READ_EVENTS.end()) } else { 0 }
+    }
+
+    async fn exchange(&mut self, settlements: &[Settlement], read: usize) -> Result<()> {
+        let wishes = self.gauge.wishes(read as u64);
+        let mut request = describe(settlements);
+        request["streams"] = json!(wishes);
+        (request["max"], request["max_bytes"]) = (read.into(), READ_BYTES.into());
+        request["redriven_after"] = json!((self.redriven_unread > 0).then_some(self.redriven_after));
+        let mut call = self.fenced(&scripts::EXCHANGE, request)?;
+        for settlement in settlements {
+            if let Settlement::Dead { letter, .. } = settlement {
+                call.arg(letter.event.id.as_str()).arg(entry::letter_field(letter)).arg(&letter.event.body[..]);
+            }
+        }
+        let (places, batches, notes, is_outdated): (String, Vec<Batch>, Vec<String>, bool) = self.run(&call).await?;
+        if is_outdated {
+            let topic = &self.streams().topic;
+            return Err(Error::Unavailable(format!("a stream or group of the topic {topic} was deleted or moved")));
+        }
+        self.enter(&notes)?;
+        // Redriven letters are read first, so if none came, someone has deleted them.
+        if read > 0 && batches.first().is_none_or(|(suffix, _, _)| suffix.is_some()) {
+            self.redriven_unread = 0;
+        }
+        batches.into_iter().try_for_each(|batch| self.receive(batch))?;
+        self.gauge.report(&wishes, &from_json::<HashMap<_, _>>(&places)?, self.nearby());
+        Ok(())
+    }
+
+    fn receive(&mut self, (suffix, entries, tries): Batch) -> Result<()> {
+        let (spec, now, mut tries) = (self.streams().spec(), clock::now(), tries.into_iter());
+        let suffix = suffix.as_deref().map(Suffix::from_script);
+        for entry in entries {
+            let tries = tries.next().flatten().as_deref().map(from_json).transpose()?;
+            let received = if let Some(suffix) = &suffix {
+                let event = Arc::new(entry.into_event(suffix, &spec.settings, now));
+                Received { handle: event.id.clone(), event, tries, redriven_at: None }
+            } else {
+                (self.redriven_after, self.redriven_unread) = (entry.id, self.redriven_unread.saturating_sub(1));
+                let (handle, redriven_at) = (format_compact!("{REDRIVEN}{}", entry.id), entry.id.published_at(now));
+                Received { handle, event: entry.into_letter()?.event, tries, redriven_at: Some(redriven_at.min(now)) }
+            };
+            self.buffered_bytes += received.event.size();
+            self.buffer.push_back(received);
+        }
+        Ok(())
+    }
+
+    /// `kind` is `redriven` or `purged`.
+    async fn release(&mut self, kind: &str, ids: Option<Vec<EventId>>) -> Result<u64> {
+        let ids = ids.map(|ids| ids.into_iter().filter(|id| ids::parse(id).is_some()).collect::<Vec<_>>());
+        let (mut total, mut chunks) = (0, ids.as_ref().map(|ids| ids.chunks(LETTERS_PER_CALL)));
+        loop {
+            let ids = match chunks.as_mut().map(Iterator::next) {
+                Some(None) => return Ok(total),
+                ids => ids.flatten(),
+            };
+            let call = self.fenced(&scripts::RELEASE, json!({ "kind": kind, "ids": ids }))?;
+            let (count, notes): (u64, Vec<String>) = self.run(&call).await?;
+            self.enter(&notes)?;
+            total += count;
+            if ids.is_none() && count == 0 {
+                return Ok(total);
+            }
+        }
+    }
+}
+
+/// Settlements as `exchange.lua` takes them, but for their letters.
+fn describe(settlements: &[Settlement]) -> Value {
+    let (mut tried, mut untried, mut finished_copies) = (Vec::new(), Vec::new(), Vec::new());
+    let mut finished: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for settlement in settlements {
+        match settlement {
+            Settlement::Tried { handle, tries, .. } => tried.extend([handle.to_string(), json!(tries).to_string()]),
+            Settlement::Finished { handle, tried, .. } | Settlement::Dead { handle, tried, .. } => {
+                untried.extend(tried.then_some(handle));
+                match (handle.strip_prefix(REDRIVEN), ids::split(handle)) {
+                    (Some(copy), _) => finished_copies.push(copy),
+                    (None, (entry, suffix)) => finished.entry(suffix).or_default().push(entry),
+                }
+            }
+        }
+    }
+    json!({ "tried": tried, "untried": untried, "finished": finished, "finished_copies": finished_copies })
+}
+
+#[async_trait]
+impl Source for RedisSource {
+    async fn settle(&mut self, settlements: Vec<Settlement>, losses: Vec<Loss>) -> Result<()> {
+        if settlements.is_empty() && losses.is_empty() && !self.gauge.has_doubts() {
+            return self.check_lease();
+        }
+        self.account_is_saved &= settlements.is_empty() && losses.is_empty();
+        self.account.settle(&settlements, losses);
+        let read = if settlements.is_empty() { 0 } else { self.shortage(self.appetite, READ_BYTES) };
+        self.exchange(&settlements, read).await
+    }
+
+    async fn take(&mut self, max: usize, max_bytes: u64) -> Result<Vec<Received>> {
+        self.appetite = max;
+        loop {
+            let read = self.shortage(max, max_bytes);
+            if read == 0 {
+                break;
+            }
+            let before = self.buffer.len();
+            self.exchange(&[], read).await?;
+            // A call may only have counted losses; but one that caught up must not chase a live producer.
+            if !self.buffer.is_empty() && self.buffer.len() - before < read {
+                break;
+            }
+        }
+        let (mut taken, mut bytes) = (Vec::with_capacity(max.min(self.buffer.len())), 0);
+        while taken.len() < max && bytes < max_bytes {
+            let Some(received) = self.buffer.pop_front() else { break };
+            bytes += received.event.size();
+            taken.push(received);
+        }
+        self.buffered_bytes -= bytes;
+        self.taken_bytes += bytes;
+        self.taken += taken.len() as u64;
+        self.gauge.set_nearby(self.nearby());
+        Ok(taken)
+    }
+
+    fn account(&self) -> &Account {
+        &self.account
+    }
+
+    async fn find(&mut self, id: &str) -> Result<Found> {
+        if let Some(received) = self.buffer.iter().find(|received| received.event.id == id) {
+            return Ok(Found::Unread { published_at: received.event.published_at });
+        }
+        let Some((entry, suffix)) = ids::parse(id) else { return Ok(Found::Unknown) };
+        let call = self.group.call(&scripts::FIND, json!({ "entry": entry, "suffix": suffix }));
+        let (state, letter): (String, Option<Entry>) = self.run(&call).await?;
+        Ok(match (state.as_str(), letter) {
+            (_, Some(letter)) => Found::Dead(Box::new(letter.into_letter()?)),
+            ("unread", _) if self.streams().locate(id).await?.is_some() => {
+                Found::Unread { published_at: entry.published() }
+            }
+            ("finished", _) => Found::Finished(None),
+            _ => Found::Unknown,
+        })
+    }
+
+    async fn seek(&mut self, to: SeekTo) -> Result<()> {
+        let missing = || Error::NotFound(format!("the topic {} has no such event", self.topic.streams.topic));
+        let (to, event) = match to {
+            SeekTo::Earliest => (Some(EntryId::default()), None),
+            SeekTo::Latest => (None, None),
+            SeekTo::Time(time) => (Some(EntryId::at(time)), None),
+            SeekTo::Id(id) => {
+                let (entry, suffix) = self.streams().locate(&id).await?.ok_or_else(missing)?;
+                (Some(entry), Some(suffix))
+            }
+            _ => return Err(Error::Unsupported("Redis cannot seek to such a place".into())),
+        };
+        let request = json!({ "to": to, "event": event, "suffixes": self.streams().list().await? });
+        if self.run(&self.fenced(&scripts::SEEK, request)?).await? { Ok(()) } else { Err(missing()) }
+    }
+
+    async fn dead_letters(&mut self, after: Option<String>, limit: usize) -> Result<Page<DeadLetter>> {
+        let parse = |after: String| match ids::parse(&after) {
+            Some((entry, _)) => Ok(entry),
+            None => Err(Error::Invalid(format!("{after:?} does not continue a list of dead letters"))),
+        };
+        let after = after.map(parse).transpose()?.unwrap_or_default();
+        let request = json!({ "after": after, "limit": limit, "max_bytes": PAGE_BYTES_MAX });
+        let (entries, has_more): (Vec<Entry>, bool) = self.run(&self.group.call(&scripts::LETTERS, request)).await?;
+        let next = has_more.then(|| entries.last().map_or(after, |entry| entry.id).to_string());
+        Ok(Page { items: entries.into_iter().map(Entry::into_letter).collect::<Result<_>>()?, next })
+    }
+
+    async fn redrive(&mut self, ids: Option<Vec<EventId>>) -> Result<u64> {
+        let count = self.release("redriven", ids).await?;
+        self.redriven_unread += count;
+        self.gauge.set_nearby(self.nearby());
+        Ok(count)
+    }
+
+    async fn purge(&mut self, ids: Option<Vec<EventId>>) -> Result<u64> {
+        self.release("purged", ids).await
+    }
+
+    /// Nothing holds up the next owner, which claims whatever is pending.
+    async fn close(self: Box<Self>) {}
+}

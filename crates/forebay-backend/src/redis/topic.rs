@@ -1,0 +1,128 @@
+//! A topic: one stream, and with `key_index` one more for each key.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use forebay_core::diagnosis::TopicState;
+use forebay_core::event::{Event, NewEvent, Published};
+use forebay_core::settings::Durability;
+use serde_json::json;
+use tokio_util::sync::DropGuard;
+
+use super::entry::Entry;
+use super::group::Group;
+use super::ids::{self, EntryId, Suffix};
+use super::source::RedisSource;
+use super::watch::Streams;
+use super::{Server, publish, scripts};
+use crate::{Attached, Browse, Error, FeedSpec, PAGE_BYTES_MAX, Page, Result, Topic, TopicSpec, broker, clock};
+
+#[derive(Clone)]
+pub struct RedisTopic {
+    pub streams: Arc<Streams>,
+    /// The watch runs for as long as the topic or any of its sources is there.
+    _watching: Arc<DropGuard>,
+}
+
+impl RedisTopic {
+    pub async fn open(server: Arc<Server>, name: &str, spec: TopicSpec) -> Result<Self> {
+        let streams = Arc::new(Streams::new(server, name, spec));
+        streams.ensure().await?;
+        let watching = streams.server.closing.child_token();
+        let topic = Self { streams, _watching: Arc::new(watching.clone().drop_guard()) };
+        topic.take_stock().await?;
+        tokio::spawn(watching.run_until_cancelled_owned(topic.streams.clone().watch()));
+        Ok(topic)
+    }
+
+    async fn take_stock(&self) -> Result<()> {
+        if self.streams.spec().settings.durability == Some(Durability::Disk) {
+            self.streams.server.durability.verified_shortfall().await?;
+        }
+        self.streams.survey().await
+    }
+
+    fn event_of(&self, suffix: &Suffix, entry: Entry) -> Arc<Event> {
+        Arc::new(entry.into_event(suffix, &self.streams.spec().settings, clock::now()))
+    }
+}
+
+#[async_trait]
+impl Topic for RedisTopic {
+    fn state(&self) -> TopicState {
+        self.streams.state()
+    }
+
+    async fn configure(&self, spec: TopicSpec) -> Result<()> {
+        let (topic, now) = (&self.streams.topic, &self.streams.spec().settings);
+        if spec.settings.partitions < now.partitions {
+            let partitions = now.partitions;
+            return Err(Error::Invalid(format!(
+                "the topic {topic} has {partitions} partitions, and they never shrink"
+            )));
+        }
+        if spec.settings.broker_name != now.broker_name {
+            return Err(Error::Invalid(format!("the broker_name of the topic {topic} cannot change while it is open")));
+        }
+        self.streams.set_spec(spec);
+        Ok(())
+    }
+
+    async fn append(&self, events: Vec<NewEvent>) -> Result<Vec<Published>> {
+        publish::append(&self.streams, &events).await
+    }
+
+    async fn browse(&self, from: Browse, limit: usize) -> Result<Page<Arc<Event>>> {
+        let (after, after_suffix) = match &from {
+            Browse::After(id) => {
+                ids::parse(id).ok_or_else(|| Error::Invalid(format!("{id:?} is not an event's id")))?
+            }
+            _ => (EntryId::default(), Suffix::BASE),
+        };
+        let request = json!({
+            "suffixes": self.streams.list().await?, "backward": from == Browse::Last,
+            "after": after, "after_suffix": after_suffix, "limit": limit.max(1), "max_bytes": PAGE_BYTES_MAX,
+        });
+        let call = scripts::call(&scripts::BROWSE, &self.streams.keys, request);
+        let mut listed: Vec<(String, Entry)> = self.streams.server.feeds.run(&call).await?;
+        if from == Browse::Last {
+            listed.reverse();
+        }
+        let events = listed.into_iter().map(|(suffix, entry)| self.event_of(&Suffix::from_script(&suffix), entry));
+        let mut items: Vec<_> = events.collect();
+        // With a limit of 0, the newest event still says where to follow the topic from.
+        if limit == 0 && from != Browse::Last {
+            items.clear();
+        }
+        let next = items.last().map_or_else(|| after_suffix.event_id(after), |event| event.id.clone());
+        items.truncate(limit);
+        Ok(Page { items, next: Some(next.into()) })
+    }
+
+    async fn event(&self, id: &str) -> Result<Option<Arc<Event>>> {
+        let Some((entry, suffix)) = self.streams.locate(id).await? else { return Ok(None) };
+        let mut range = redis::cmd("XRANGE");
+        range.arg(suffix.stream(&self.streams.keys[0])).arg(entry.to_string()).arg(entry.to_string());
+        let mut entries: Vec<Entry> = self.streams.server.feeds.query(&range).await?;
+        Ok(entries.pop().map(|entry| self.event_of(&suffix, entry)))
+    }
+
+    async fn attach(&self, spec: FeedSpec) -> Result<Attached> {
+        let source = RedisSource::attach(self.clone(), spec).await?;
+        broker::attach(&self.streams.topic, &self.streams.server.scratch, source).await
+    }
+
+    async fn enrol(&self, spec: FeedSpec) -> Result<()> {
+        Group::new(&self.streams, &spec).enrol(&self.streams, &spec, &self.streams.list().await?).await
+    }
+
+    async fn forget(&self, spec: FeedSpec) -> Result<()> {
+        let call =
+            Group::new(&self.streams, &spec).call(&scripts::FORGET, json!({ "subscription": spec.subscription }));
+        self.streams.server.feeds.run(&call).await
+    }
+
+    async fn delete(&self) -> Result<()> {
+        self.streams.server.feeds.run(&scripts::call(&scripts::DELETE, &self.streams.keys, json!({}))).await
+    }
+}
