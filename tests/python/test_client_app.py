@@ -285,6 +285,5 @@ def test_a_signal_finishes_the_running_event_and_releases_the_unstarted(server, 
     assert server.status("s")["ledger"]["acked"] == 501
     rest = []
     while len(rest) < 499:
-        assert (pulled := client.pull("s", max=1000, wait=30))
-        rest += pulled
+        rest += until(lambda: client.pull("s", max=1000, wait=1))
     assert sorted((event.data, event.attempt) for event in rest) == [(n, 1) for n in range(501, 1000)]

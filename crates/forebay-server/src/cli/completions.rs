@@ -9,7 +9,7 @@ use super::{Cli, CommandResult};
 
 #[derive(Debug, clap::Args)]
 pub struct CompletionsArgs {
-    /// The shell. For bash: source <(forebay completions bash)
+    /// The shell. For bash, run `source <(forebay completions bash)`
     #[arg(ignore_case = true)]
     shell: Shell,
 }

@@ -13,6 +13,8 @@ mod interrupt;
 mod logging;
 mod output;
 mod publish;
+#[cfg(test)]
+mod reference;
 mod serve;
 pub mod server;
 mod setting_args;

@@ -4,6 +4,7 @@ mod harness;
 
 mod access;
 mod backlog;
+mod cli;
 mod consume;
 mod failure;
 mod lifecycle;
