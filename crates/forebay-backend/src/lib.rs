@@ -7,6 +7,8 @@ pub mod broker;
 pub mod clock;
 pub mod embedded;
 mod error;
+#[cfg(feature = "kafka")]
+mod kafka;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
 #[cfg(feature = "redis")]

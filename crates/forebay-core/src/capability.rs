@@ -51,7 +51,7 @@ capabilities! {
     Partitions: "`partitions`" => [Embedded, Redis, Kafka],
     Retention: "`retention`" => [Embedded, Redis, RabbitMq, Kafka],
     MaxEvents: "`max_events`" => [Embedded, Redis],
-    MaxBytes: "`max_bytes`" => [Embedded, Kafka],
+    MaxBytes: "`max_bytes`" => [Embedded],
     BrokerName: "`broker_name`" => [Redis, RabbitMq, Kafka],
     Field: "`field`" => [Redis],
     KeyIndex: "`key_index`" => [Redis],

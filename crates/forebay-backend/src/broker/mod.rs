@@ -33,7 +33,9 @@ pub fn connect(spec: BrokerSpec) -> Result<Arc<dyn Backend>> {
         #[cfg(feature = "rabbitmq")]
         forebay_core::capability::BackendKind::RabbitMq => crate::rabbitmq::RabbitMq::connect(spec),
 
-        // kafka
+        #[cfg(feature = "kafka")]
+        forebay_core::capability::BackendKind::Kafka => Ok(Arc::new(crate::kafka::Kafka::connect(spec)?)),
+
         kind => Err(Error::Unsupported(format!("this build of Forebay leaves out the {kind:?} back end"))),
     }
 }

@@ -96,6 +96,4 @@ mod redis {
 mod rabbitmq;
 
 #[cfg(feature = "kafka")]
-mod kafka {
-    every_broker!(crate::rig::KAFKA);
-}
+mod kafka;

@@ -59,7 +59,7 @@ pub struct Rig {
     _turn: Turn,
 }
 
-fn variable(name: &str) -> String {
+pub fn variable(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run the tests under scripts/with-brokers"))
 }
 

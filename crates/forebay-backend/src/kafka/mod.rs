@@ -1,0 +1,72 @@
+//! Kafka, through librdkafka.
+//!
+//! Kafka keeps one offset for each group and partition, which cannot say "all but this one", how often an event was
+//! tried, or who may deliver. Forebay keeps those in topics of its own:
+//!
+//! | Topic | Holds | Module |
+//! | --- | --- | --- |
+//! | `forebay.owners` | leases, memos and the servers' announcements | [`owners`] |
+//! | `forebay.state` | each feed's journal: finished offsets, tries and the account | [`feed`] |
+//! | `forebay.dead.*` | one feed's dead letters | [`feed`] |
+
+mod admin;
+mod cluster;
+mod feed;
+mod ffi;
+mod options;
+mod owners;
+mod record;
+mod scan;
+mod settings;
+mod topic;
+mod writer;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use self::cluster::Cluster;
+use self::options::Options;
+use self::owners::Board;
+use self::topic::KafkaTopic;
+use crate::broker::BrokerSpec;
+use crate::{Backend, Coordinator, Result, Topic, TopicSpec};
+
+pub(crate) struct Kafka {
+    cluster: Arc<Cluster>,
+    board: Arc<Board>,
+    scratch: PathBuf,
+}
+
+impl Kafka {
+    pub(crate) fn connect(spec: BrokerSpec) -> Result<Self> {
+        let cluster = Cluster::connect(Options::new(&spec.settings)?)?;
+        Ok(Self { board: Board::new(cluster.clone()), cluster, scratch: spec.scratch })
+    }
+}
+
+#[async_trait]
+impl Backend for Kafka {
+    fn problem(&self) -> Option<String> {
+        self.cluster.problem()
+    }
+
+    async fn open_topic(&self, name: &str, spec: TopicSpec) -> Result<Arc<dyn Topic>> {
+        Ok(Arc::new(KafkaTopic::open(self, name, spec).await?))
+    }
+
+    fn coordinator(&self) -> Option<&dyn Coordinator> {
+        Some(&self.board)
+    }
+
+    async fn close(&self) {
+        self.cluster.closed.cancel();
+    }
+}
+
+impl Drop for Kafka {
+    fn drop(&mut self) {
+        self.cluster.closed.cancel();
+    }
+}

@@ -1,0 +1,95 @@
+//! A topic's settings in Kafka's terms: what to create, and how what exists differs.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use forebay_core::diagnosis::Drift;
+use forebay_core::settings::{Durability, TopicSettings};
+
+use super::admin::Blueprint;
+use super::ffi::Shape;
+use super::{feed, owners};
+use crate::{Error, Result, TopicSpec};
+
+pub(super) const RETENTION: &str = "retention.ms";
+/// Kafka's default is too small for an event of the default `max_event_size` with a key and attributes.
+const MESSAGE_BYTES_MAX: usize = 8 * 1024 * 1024;
+pub(super) const NAME_LENGTH_MAX: usize = 249;
+
+pub(super) fn is_name_character(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "._-".contains(character)
+}
+
+pub(super) fn check_name(name: &str) -> Result<()> {
+    let why = if [owners::TOPIC, feed::STATE_TOPIC].contains(&name) || name.starts_with(feed::LETTERS_PREFIX) {
+        "Forebay keeps its own records there"
+    } else if name.len() > NAME_LENGTH_MAX || !name.chars().all(is_name_character) || ["", ".", ".."].contains(&name) {
+        "Kafka's names are 1 to 249 of A-Z a-z 0-9 . _ -"
+    } else {
+        return Ok(());
+    };
+    Err(Error::Invalid(format!("a Kafka topic cannot be called {name:?}: {why}. Set its broker_name to another")))
+}
+
+pub(super) fn partitions(settings: &TopicSettings) -> i32 {
+    i32::try_from(settings.partitions).unwrap_or(i32::MAX)
+}
+
+/// As Kafka has it: milliseconds, or -1 for ever.
+pub(super) fn retention_millis(retention: Option<Duration>) -> i64 {
+    retention.map_or(-1, |retention| i64::try_from(retention.as_millis()).unwrap_or(i64::MAX))
+}
+
+pub(super) fn blueprint(settings: &TopicSettings) -> Blueprint {
+    Blueprint {
+        partitions: partitions(settings),
+        replicas: settings.replication_factor.map(|replicas| i32::try_from(replicas).unwrap_or(i32::MAX)),
+        config: vec![
+            ("cleanup.policy", "delete".into()),
+            (RETENTION, retention_millis(settings.retention).to_string()),
+            // A broker-wide limit would drop unread events by a rule that no setting of ours shows.
+            ("retention.bytes", "-1".into()),
+            ("max.message.bytes", MESSAGE_BYTES_MAX.to_string()),
+        ],
+    }
+}
+
+/// The broker's settings for a topic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Rules {
+    pub retention: Option<Duration>,
+    pub compacted: bool,
+    pub record_bytes_max: usize,
+}
+
+impl Rules {
+    pub fn new(config: &HashMap<String, String>) -> Self {
+        let policy = |word: &str| config.get("cleanup.policy").is_some_and(|policy| policy.contains(word));
+        let retention = config.get(RETENTION).and_then(|millis| millis.parse().ok()).map(Duration::from_millis);
+        Self {
+            retention: retention.filter(|_| policy("delete")),
+            compacted: policy("compact"),
+            record_bytes_max: config.get("max.message.bytes").and_then(|max| max.parse().ok()).unwrap_or(usize::MAX),
+        }
+    }
+}
+
+/// The stated settings that the broker does not have.
+pub(super) fn drift(spec: &TopicSpec, shape: Shape, rules: Rules) -> Vec<Drift> {
+    let ours = &spec.settings;
+    let span = |retention: Option<Duration>| match retention_millis(retention) {
+        -1 => "forever".to_owned(),
+        millis => humantime::format_duration(Duration::from_millis(millis.unsigned_abs())).to_string(),
+    };
+    let mut pairs = vec![
+        ("partitions", ours.partitions.to_string(), shape.partitions.to_string()),
+        ("retention", span(ours.retention), span(rules.retention)),
+    ];
+    if let Some(replicas) = ours.replication_factor {
+        pairs.push(("replication_factor", replicas.to_string(), shape.replicas.to_string()));
+    } else if ours.durability == Some(Durability::Replicated) && shape.replicas < 2 {
+        pairs.push(("durability", "replicated".into(), "one copy".into()));
+    }
+    let differing = pairs.into_iter().filter(|(key, ours, theirs)| ours != theirs && spec.stated_keys.contains(*key));
+    differing.map(|(key, ours, theirs)| Drift { key: key.into(), ours, theirs }).collect()
+}

@@ -1,0 +1,9 @@
+//! What is particular to Kafka.
+
+mod cluster;
+mod native;
+mod places;
+mod records;
+mod topics;
+
+every_broker!(crate::rig::KAFKA);
