@@ -19,6 +19,20 @@ pub enum Fate {
     Dead,
 }
 
+impl Fate {
+    /// The name of its count in the ledger.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Acked => "acked",
+            Self::Filtered => "filtered",
+            Self::Skipped => "skipped",
+            Self::Discarded => "discarded",
+            Self::Lost(_) => "lost",
+            Self::Dead => "dead",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]

@@ -1,15 +1,49 @@
 //! Durable event delivery by HTTP push, pull or in-process handler.
+//!
+//! ```
+//! use forebay::{Delivery, Forebay, NewEvent};
+//! use serde_json::json;
+//!
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let data_dir = tempfile::tempdir()?;
+//! let forebay = Forebay::open(&data_dir).await?;
+//! forebay.set_subscription("billing", json!({"topics": ["orders"], "order_by": "data.order_id"})).await?;
+//! forebay
+//!     .handle("billing", |delivery: Delivery| async move {
+//!         let order: serde_json::Value = delivery.event.data()?;
+//!         println!("billing {order}, attempt {}", delivery.attempt);
+//!         Ok(())
+//!     })
+//!     .await?;
+//! forebay.publish("orders", NewEvent::json(&json!({"order_id": "A"}))?).await?;
+//! forebay.shutdown().await;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Settings have the keys of `forebay.toml`. The cargo features `redis`, `rabbitmq` and `kafka` add those back ends.
 
 mod api;
+mod catalog;
+mod definition;
+mod engine;
 mod error;
 mod handler;
+mod monitor;
+mod ownership;
+mod push;
+mod records;
 #[doc(hidden)]
 pub mod schema;
+mod subscription;
+mod topic;
 #[doc(hidden)]
 pub mod transport;
 mod types;
 #[doc(hidden)]
 pub mod wire;
+mod worker;
 
 pub use api::Forebay;
 pub use error::{Error, Result};

@@ -91,7 +91,16 @@ impl Endpoint {
     }
 
     /// Sends a request whose URI is a path and query, and returns once the answer's headers are in.
-    pub async fn send(&self, mut request: Request<Full<Bytes>>) -> Result<Answer, TransportError> {
+    pub async fn send(&self, request: Request<Full<Bytes>>) -> Result<Answer, TransportError> {
+        self.send_connecting_within(request, CONNECT_TIMEOUT).await
+    }
+
+    /// As [`Self::send`], giving up sooner on a host that does not take the connection.
+    pub async fn send_connecting_within(
+        &self,
+        mut request: Request<Full<Bytes>>,
+        limit: Duration,
+    ) -> Result<Answer, TransportError> {
         let headers = request.headers_mut();
         headers.entry(HOST).or_insert_with(|| self.0.host_header.clone());
         if let Some(authorization) = &self.0.authorization {
@@ -101,7 +110,7 @@ impl Endpoint {
             let (mut sender, reused) = match self.idle_connection().await {
                 Some(sender) => (sender, true),
                 // Boxed, since a handshake's state is many times the size of a request's.
-                None => (Box::pin(self.connect()).await?, false),
+                None => (Box::pin(self.connect(limit.min(CONNECT_TIMEOUT))).await?, false),
             };
             match sender.try_send_request(request).await {
                 Ok(response) => {
@@ -126,7 +135,7 @@ impl Endpoint {
         }
     }
 
-    async fn connect(&self) -> Result<Sender, TransportError> {
+    async fn connect(&self, limit: Duration) -> Result<Sender, TransportError> {
         let origin = &self.0;
         let connecting = async {
             let stream = TcpStream::connect((origin.host.as_str(), origin.port)).await?;
@@ -136,7 +145,7 @@ impl Endpoint {
                 None => handshake(stream).await,
             }
         };
-        let connected = tokio::time::timeout(CONNECT_TIMEOUT, connecting).await;
+        let connected = tokio::time::timeout(limit, connecting).await;
         let connected = connected.unwrap_or_else(|_| Err(std::io::ErrorKind::TimedOut.into()));
         connected.map_err(|error| TransportError::Connect(error.to_string()))
     }
@@ -182,6 +191,7 @@ fn connector(ca_file: Option<&Path>) -> Result<TlsConnector, String> {
             return Err(format!("{} holds no PEM certificate", file.display()));
         }
     }
+    #[allow(deprecated, reason = "ring builds without CMake")]
     let config = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
         .with_safe_default_protocol_versions()
         .map_err(|error| error.to_string())?

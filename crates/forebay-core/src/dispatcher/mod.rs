@@ -369,6 +369,10 @@ impl Dispatcher {
         self.breaker.state(now)
     }
 
+    pub fn last_error(&self) -> Option<&str> {
+        self.last_error.as_deref()
+    }
+
     /// Events that are with a consumer.
     pub fn in_flight(&self) -> usize {
         self.flights.len()

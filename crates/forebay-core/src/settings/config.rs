@@ -300,7 +300,7 @@ fn fit_topic_to_backend(name: &str, topic: &mut Resolved<TopicSettings>, kind: B
 
 impl EngineSettings {
     /// Whether a topic of this name may exist without having been declared.
-    pub(super) fn allows_undeclared(&self, topic: &str) -> bool {
+    pub fn allows_undeclared(&self, topic: &str) -> bool {
         self.create_topics != CreateTopics::Declared || topic == FINDINGS_TOPIC
     }
 }

@@ -1,0 +1,93 @@
+//! Handlers, pulls and receipts.
+
+use std::time::Duration;
+
+use forebay_core::dispatcher::Outcome;
+use forebay_core::settings::show_duration;
+
+use super::{check_count, check_limit};
+use crate::subscription::Subscription;
+use crate::worker::{Consumer, Message};
+use crate::{Delivery, Error, Failure, Forebay, Handler, HandlerOptions, Pull, Receipt, Result, Settled, WAIT_MAX};
+
+impl Forebay {
+    /// Has `handler` called for each of the subscription's events, from now until Forebay stops. Several handlers of
+    /// one subscription compete for its events.
+    pub async fn handle(&self, subscription: &str, handler: impl Handler) -> Result<()> {
+        self.handle_with(subscription, HandlerOptions::default(), handler).await
+    }
+
+    /// As [`handle`](Self::handle), for a handler with limits or retries of its own.
+    pub async fn handle_with(&self, subscription: &str, options: HandlerOptions, handler: impl Handler) -> Result<()> {
+        let consumer = Consumer::new(handler, options);
+        self.engine.known_subscription(subscription)?.ask(|reply| Message::AddConsumer(consumer, reply)).await?
+    }
+
+    /// Leases events, answering as soon as there is one. Dropping the future before it answers takes nothing.
+    pub async fn pull(&self, subscription: &str, mut pull: Pull) -> Result<Vec<Delivery>> {
+        pull.max.map_or(Ok(()), |max| check_limit("max", max))?;
+        check_lease(pull.lease)?;
+        if pull.wait > WAIT_MAX {
+            return Err(Error::Malformed(format!("wait may be at most {}", show_duration(WAIT_MAX))));
+        }
+        let subscription = self.engine.subscription(subscription)?;
+        let acks = std::mem::take(&mut pull.ack);
+        let has_acks = !acks.is_empty();
+        if has_acks {
+            settle(&subscription, acks, Outcome::Success).await?;
+        }
+        let mut departure = Departure(Some(&subscription));
+        let pulled = subscription.ask(|reply| Message::Pull(pull, reply)).await?;
+        departure.0 = None;
+        match pulled {
+            // The acks were stored, and an error would say that they may not have been.
+            Err(Error::Unavailable(_)) if has_acks => Ok(Vec::new()),
+            pulled => pulled,
+        }
+    }
+
+    /// Finishes pulled events, durably.
+    pub async fn ack(&self, subscription: &str, receipts: Vec<Receipt>) -> Result<Settled> {
+        settle(&*self.engine.subscription(subscription)?, receipts, Outcome::Success).await
+    }
+
+    /// Fails a try of pulled events.
+    pub async fn nack(&self, subscription: &str, receipts: Vec<Receipt>, failure: Failure) -> Result<Settled> {
+        settle(&*self.engine.subscription(subscription)?, receipts, failure.into()).await
+    }
+
+    /// Gives pulled events back untried: no attempt is spent, and they keep their places.
+    pub async fn release(&self, subscription: &str, receipts: Vec<Receipt>) -> Result<Settled> {
+        settle(&*self.engine.subscription(subscription)?, receipts, Outcome::Untried).await
+    }
+
+    /// Makes leases end `lease` from now; by default, the subscription's `timeout`.
+    pub async fn extend(&self, subscription: &str, receipts: Vec<Receipt>, lease: Option<Duration>) -> Result<Settled> {
+        check_count("receipts", receipts.len())?;
+        check_lease(lease)?;
+        self.engine.subscription(subscription)?.ask(|reply| Message::Extend(receipts, lease, reply)).await
+    }
+}
+
+async fn settle(subscription: &Subscription, receipts: Vec<Receipt>, outcome: Outcome) -> Result<Settled> {
+    check_count("receipts", receipts.len())?;
+    subscription.ask(|reply| Message::Settle(receipts, outcome, reply)).await?
+}
+
+fn check_lease(lease: Option<Duration>) -> Result<()> {
+    match lease {
+        Some(Duration::ZERO) => Err(Error::Malformed("a lease must be longer than 0s".into())),
+        _ => Ok(()),
+    }
+}
+
+/// Tells the worker when a pull's caller has gone, since its consumer counts as present while the pull waits.
+struct Departure<'a>(Option<&'a Subscription>);
+
+impl Drop for Departure<'_> {
+    fn drop(&mut self) {
+        if let Some(subscription) = self.0 {
+            subscription.tell(Message::Review);
+        }
+    }
+}

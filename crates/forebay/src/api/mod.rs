@@ -1,0 +1,100 @@
+//! The methods of [`Forebay`], a file for each kind of caller.
+
+mod consuming;
+mod dead_letters;
+mod declaring;
+mod operating;
+mod publishing;
+mod status;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::engine::Engine;
+use crate::{Config, Error, LIST_MAX, Options, Result};
+
+/// A running Forebay; cheap to clone. It needs a tokio runtime, with time and I/O enabled.
+///
+/// End it with [`shutdown`](Self::shutdown). Dropping the last handle is as safe as a crash: nothing confirmed is lost,
+/// and what was in flight is delivered again.
+#[derive(Clone)]
+pub struct Forebay {
+    engine: Arc<Engine>,
+}
+
+impl Forebay {
+    /// Starts on the embedded store in `data_dir`, with nothing declared.
+    pub async fn open(data_dir: impl AsRef<Path>) -> Result<Self> {
+        Self::start(Options::new(data_dir.as_ref())).await
+    }
+
+    /// Opens the data directory and takes up every subscription. It does not wait for brokers.
+    pub async fn start(options: Options) -> Result<Self> {
+        Ok(Self { engine: Engine::start(options).await? })
+    }
+
+    /// Applies a new configuration; if it is wrong, the running one stays.
+    pub async fn reload(&self, config: Config) -> Result<()> {
+        config.validate().map_err(Error::Settings)?;
+        self.engine.exclusively(|engine| async move { engine.follow_config(config, engine.live_records()).await }).await
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.engine.config()
+    }
+
+    /// Stops handing out events and answers waiting pulls. Publishes, acks and status go on.
+    pub fn drain(&self) {
+        self.engine.drain();
+    }
+
+    /// Drains, and waits until nothing is in flight or `shutdown_grace` has passed since the drain began.
+    pub async fn quiesce(&self) {
+        self.engine.quiesce(self.config().engine.shutdown_grace).await;
+    }
+
+    /// Drains, lets deliveries in flight finish within `shutdown_grace`, records their outcomes and closes the store.
+    pub async fn shutdown(&self) {
+        self.engine.stop(self.config().engine.shutdown_grace).await;
+    }
+
+    /// Writes a consistent copy of the embedded store to a new file. To restore it, put it in an empty data directory
+    /// as `forebay.db`.
+    pub async fn backup(&self, to: &Path) -> Result<()> {
+        Ok(self.engine.store.backup(to).await?)
+    }
+}
+
+impl Engine {
+    /// Changes topics or subscriptions, one change at a time, and to the end even if the caller stops waiting.
+    pub(crate) async fn exclusively<T, Work>(
+        self: &Arc<Self>,
+        work: impl FnOnce(Arc<Self>) -> Work + Send + 'static,
+    ) -> Result<T>
+    where
+        T: Send + 'static,
+        Work: Future<Output = Result<T>> + Send,
+    {
+        let engine = self.clone();
+        let stopped = || Error::Unavailable("Forebay has stopped".into());
+        let task = tokio::spawn(async move {
+            let has_stopped = engine.changes.lock().await;
+            if *has_stopped { Err(stopped()) } else { work(engine.clone()).await }
+        });
+        task.await.map_err(|_| stopped())?
+    }
+}
+
+fn check_count(what: &str, count: usize) -> Result<()> {
+    match count {
+        0..=LIST_MAX => Ok(()),
+        _ => Err(Error::TooLarge(format!("{count} {what} are more than the limit of {LIST_MAX}"))),
+    }
+}
+
+fn check_limit(name: &str, limit: usize) -> Result<()> {
+    match limit {
+        1..=LIST_MAX => Ok(()),
+        _ => Err(Error::Malformed(format!("{name} must be from 1 to {LIST_MAX}, not {limit}"))),
+    }
+}

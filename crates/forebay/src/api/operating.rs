@@ -1,0 +1,144 @@
+//! What an operator does to a subscription, and finding one event.
+
+use std::sync::Arc;
+
+use forebay_core::capability::Capability;
+use forebay_core::dispatcher::Position;
+use forebay_core::ledger::Fate;
+use forebay_core::time::Timestamp;
+use futures_util::future::join_all;
+
+use super::check_limit;
+use crate::subscription::Subscription;
+use crate::topic::Topic;
+use crate::worker::Message;
+use crate::{Browse, Error, Event, Forebay, Page, Result, SeekTo, SubscriptionStatus, Trace, Whereabouts};
+
+impl Forebay {
+    /// Stops handing out this subscription's events, until [`resume`](Self::resume), also across restarts.
+    pub async fn pause(&self, subscription: &str) -> Result<SubscriptionStatus> {
+        self.engine.subscription(subscription)?.ask(|reply| Message::Pause(true, reply)).await??;
+        self.subscription(subscription)
+    }
+
+    /// Ends a pause or an expiry, and has an open breaker probe at once.
+    pub async fn resume(&self, subscription: &str) -> Result<SubscriptionStatus> {
+        self.engine.subscription(subscription)?.ask(|reply| Message::Pause(false, reply)).await??;
+        self.subscription(subscription)
+    }
+
+    /// Moves a subscription. A seek to an id moves it on that event's topic alone.
+    pub async fn seek(&self, name: &str, to: SeekTo) -> Result<SubscriptionStatus> {
+        let subscription = self.engine.subscription(name)?;
+        let plan = subscription.plan();
+        let topics = match &to {
+            SeekTo::Id(id) => vec![topic_with(&plan.topics, id).await?.ok_or_else(|| no_event(id, name))?],
+            SeekTo::Latest => plan.all_topics().collect(),
+            _ => plan.topics.iter().collect(),
+        };
+        topics.iter().try_for_each(|topic| topic.require(Capability::Seek))?;
+        for topic in topics {
+            subscription.ask(|reply| Message::Seek { topic: topic.name.clone(), to: to.clone(), reply }).await??;
+        }
+        subscription.steady(true).await;
+        self.subscription(name)
+    }
+
+    /// Makes an unfinished event a dead letter, which frees its key.
+    pub async fn park(&self, name: &str, id: &str) -> Result<SubscriptionStatus> {
+        let subscription = self.engine.subscription(name)?;
+        let mut refusal = no_event(id, name);
+        for topic in subscription.plan().all_topics() {
+            refusal = match locate(&subscription, topic, id, true).await {
+                Position::Parked(_) => return self.subscription(name),
+                Position::NotReceived => continue,
+                Position::Dead(_) => Error::Conflict(format!("the event {id} is a dead letter already")),
+                Position::Finished(_) => {
+                    Error::Conflict(format!("the subscription {name} has finished the event {id}"))
+                }
+                _ => Error::Unavailable(format!("the topic {} cannot be searched for the event now", topic.name)),
+            };
+        }
+        Err(refusal)
+    }
+
+    /// Lists a topic's events without consuming them.
+    pub async fn browse(&self, topic: &str, from: Browse, limit: usize) -> Result<Page<Arc<Event>>> {
+        check_limit("limit", limit)?;
+        let topic = self.engine.topic(topic)?;
+        topic.require(Capability::Browse)?;
+        Ok(topic.prepared().await?.browse(from, limit).await?)
+    }
+
+    /// One event, and where it stands with each of its topic's subscriptions.
+    pub async fn trace(&self, name: &str, id: &str) -> Result<Trace> {
+        let topic = self.engine.topic(name)?;
+        topic.require(Capability::Browse)?;
+        let event = topic.prepared().await?.event(id).await?;
+        let event =
+            event.ok_or_else(|| Error::NotFound(format!("the topic {name} holds no event with the id {id:?}")))?;
+        let names = topic.setup().subscribers.names.clone();
+        let subscribers: Vec<_> = names.iter().filter_map(|name| self.engine.known_subscription(name).ok()).collect();
+        let subscriptions =
+            join_all(subscribers.iter().map(|subscription| whereabouts(subscription, &topic, &event))).await;
+        Ok(Trace { event, subscriptions })
+    }
+}
+
+fn no_event(id: &str, subscription: &str) -> Error {
+    Error::NotFound(format!("no topic of the subscription {subscription} holds an event with the id {id:?}"))
+}
+
+async fn topic_with<'a>(topics: &'a [Arc<Topic>], id: &str) -> Result<Option<&'a Arc<Topic>>> {
+    for topic in topics {
+        if topic.require(Capability::Seek).is_ok() && topic.prepared().await?.event(id).await?.is_some() {
+            return Ok(Some(topic));
+        }
+    }
+    topics.iter().try_for_each(|topic| topic.require(Capability::Seek)).map(|()| None)
+}
+
+pub(super) async fn locate(subscription: &Subscription, topic: &Topic, id: &str, park: bool) -> Position {
+    let asking = subscription.ask(|reply| Message::Locate { topic: topic.name.clone(), id: id.into(), park, reply });
+    asking.await.unwrap_or(Position::Unreachable)
+}
+
+async fn whereabouts(subscription: &Subscription, topic: &Topic, event: &Event) -> Whereabouts {
+    let now = forebay_backend::clock::now();
+    let future = |time: Timestamp| Some(time).filter(|time| *time > now);
+    let plain = |state| Whereabouts {
+        subscription: subscription.name().into(),
+        state,
+        in_flight: false,
+        attempts: 0,
+        error: None,
+        due_at: None,
+    };
+    match locate(subscription, topic, &event.id, false).await {
+        Position::Unreachable | Position::Parked(_) => plain("unknown"),
+        Position::NotReceived => plain("not-received"),
+        Position::Unread => match event.deliver_at.and_then(future) {
+            Some(due) => Whereabouts { due_at: Some(due), ..plain("delayed") },
+            None => plain("lag"),
+        },
+        Position::Waiting { row, in_flight } => match row.tries {
+            Some(tries) => {
+                let (attempts, due_at) = (tries.attempts, future(tries.retry_at));
+                Whereabouts { in_flight, attempts, error: Some(tries.error), due_at, ..plain("pending") }
+            }
+            None if in_flight => Whereabouts { in_flight, ..plain("pending") },
+            None if row.is_delayed() => Whereabouts { due_at: Some(row.since), ..plain("delayed") },
+            None => plain("lag"),
+        },
+        Position::Dead(letter) => Whereabouts { attempts: letter.attempts, error: Some(letter.error), ..plain("dead") },
+        Position::Finished(Some(fate)) => match fate {
+            Fate::Lost(reason) => Whereabouts { error: Some(format!("lost to {}", reason.as_str())), ..plain("lost") },
+            fate => plain(fate.as_str()),
+        },
+        // Recording each of these would cost a write for every event, so the filter is asked again.
+        Position::Finished(None) => match &subscription.plan().definition.settings().filter {
+            Some(filter) if filter.accepts(&topic.name, event) != Ok(true) => plain("filtered"),
+            _ => plain(if topic.is_embedded() { "acked" } else { "finished" }),
+        },
+    }
+}

@@ -1,0 +1,162 @@
+//! Pushing events to a target, and reading its answer as an outcome.
+
+mod headers;
+mod signature;
+
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use forebay_backend::clock;
+use forebay_core::dispatcher::Outcome;
+use forebay_core::settings::{SettingError, SubscriptionSettings};
+use http::header::{CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode};
+use http_body_util::Full;
+
+use self::signature::Signer;
+use crate::Delivery;
+use crate::transport::{Answer, Endpoint};
+use crate::wire::{WireOptions, write_deliveries};
+
+/// An answer's body is read this far, to keep the connection and to quote a failure. The status alone decides.
+const BODY_BYTES_MAX: usize = 64 * 1024;
+const BODY_WAIT: Duration = Duration::from_millis(250);
+const QUOTE_BYTES_MAX: usize = 200;
+
+pub(crate) struct Target {
+    endpoint: Endpoint,
+    /// Those that every request has.
+    headers: HeaderMap,
+    signer: Option<Signer>,
+    timeout: Duration,
+    batches: bool,
+}
+
+impl Target {
+    /// `None` if the subscription has no target.
+    pub fn new(name: &str, settings: &SubscriptionSettings) -> Result<Option<Self>, SettingError> {
+        let Some(url) = &settings.target else { return Ok(None) };
+        let wrong = |key, message: String| SettingError::new(&["subscriptions", name, key], message);
+        let endpoint =
+            Endpoint::new(url.expose(), settings.target_ca.as_deref()).map_err(|why| wrong("target", why))?;
+        let mut headers = HeaderMap::new();
+        headers.insert(USER_AGENT, HeaderValue::from_static(concat!("forebay/", env!("CARGO_PKG_VERSION"))));
+        let own = settings.headers.iter().map(|(header, value)| (header.as_str(), value.expose()));
+        for (header, value) in own.chain([("forebay-subscription", name)]) {
+            let (Ok(parsed), Ok(value)) = (HeaderName::try_from(header), HeaderValue::try_from(value)) else {
+                return Err(wrong("headers", format!("{header:?} or its value cannot be sent as a header")));
+            };
+            headers.insert(parsed, value);
+        }
+        let signer = settings.signing_secret.as_ref().map(|secret| Signer::new(secret.expose())).transpose();
+        let signer = signer.map_err(|why| wrong("signing_secret", why))?;
+        Ok(Some(Self { endpoint, headers, signer, timeout: settings.timeout, batches: settings.push_batch > 1 }))
+    }
+
+    pub async fn push(&self, deliveries: &[Delivery]) -> Outcome {
+        // A host that never takes the connection is unavailable, which must be known before the push times out.
+        let sending = self.endpoint.send_connecting_within(self.request(deliveries), self.timeout.mul_f64(0.9));
+        match tokio::time::timeout(self.timeout, sending).await {
+            Ok(Ok(answer)) => judge(answer).await,
+            Ok(Err(error)) => Outcome::Unavailable { error: error.to_string(), delay: None },
+            Err(_) => {
+                let timeout = forebay_core::settings::show_duration(self.timeout);
+                Outcome::TimedOut { error: format!("the target did not answer within {timeout}") }
+            }
+        }
+    }
+
+    fn request(&self, deliveries: &[Delivery]) -> Request<Full<Bytes>> {
+        let mut headers = HeaderMap::with_capacity(self.headers.len() + 10);
+        for (name, value) in &self.headers {
+            headers.insert(name, value.clone());
+        }
+        let body = match deliveries {
+            [delivery] if !self.batches => {
+                headers::describe(delivery, &mut headers);
+                delivery.event.body.clone()
+            }
+            _ => {
+                let mut body = Vec::new();
+                write_deliveries(&mut body, deliveries, WireOptions { base64: false, receipts: false });
+                headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+                body.into()
+            }
+        };
+        if let Some(signer) = &self.signer {
+            signer.sign(clock::now(), deliveries, &body, &mut headers);
+        }
+        if body.is_empty() {
+            // Some servers refuse a POST with no length.
+            headers.insert(http::header::CONTENT_LENGTH, HeaderValue::from_static("0"));
+        }
+        let mut request = Request::new(Full::new(body));
+        *request.method_mut() = Method::POST;
+        *request.uri_mut() = self.endpoint.path().clone();
+        *request.headers_mut() = headers;
+        request
+    }
+}
+
+async fn judge(mut answer: Answer) -> Outcome {
+    let body = match answer.is_read() {
+        true => None,
+        false => tokio::time::timeout(BODY_WAIT, answer.bytes(BODY_BYTES_MAX)).await.ok().and_then(Result::ok),
+    };
+    let status = answer.status;
+    if status.is_success() {
+        return Outcome::Success;
+    }
+    let error = describe_failure(status, &body.unwrap_or_default());
+    let wait = answer.headers.get(RETRY_AFTER).and_then(|value| retry_after(value.to_str().ok()?, SystemTime::now()));
+    match (status, wait) {
+        (StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE, Some(wait)) => {
+            Outcome::RetryAfter { error, wait }
+        }
+        (StatusCode::TOO_MANY_REQUESTS, None) => Outcome::Throttled { error },
+        (StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE, _) => Outcome::Unavailable { error, delay: None },
+        _ => Outcome::Rejected { error, delay: None },
+    }
+}
+
+fn describe_failure(status: StatusCode, body: &[u8]) -> String {
+    let quote = String::from_utf8_lossy(&body[..body.len().min(QUOTE_BYTES_MAX)]);
+    let words =
+        quote.split(|letter: char| letter.is_whitespace() || letter.is_control()).filter(|word| !word.is_empty());
+    match words.collect::<Vec<_>>().join(" ") {
+        _ if status.is_redirection() => format!("HTTP {status}; redirects are not followed"),
+        quote if quote.is_empty() => format!("HTTP {status}"),
+        quote => format!("HTTP {status}: {quote}"),
+    }
+}
+
+/// `Retry-After` is either seconds or a date.
+fn retry_after(value: &str, now: SystemTime) -> Option<Duration> {
+    match value.trim().parse::<f64>() {
+        Ok(seconds) => (seconds >= 0.0).then(|| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
+        Err(_) => Some(httpdate::parse_http_date(value).ok()?.duration_since(now).unwrap_or_default()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_takes_seconds_or_a_date_and_nothing_else() {
+        let now = httpdate::parse_http_date("Sun, 06 Nov 1994 08:49:37 GMT").unwrap();
+        assert_eq!(retry_after("120", now), Some(Duration::from_secs(120)));
+        assert_eq!(retry_after("Sun, 06 Nov 1994 08:49:47 GMT", now), Some(Duration::from_secs(10)));
+        assert_eq!(retry_after("Sun, 06 Nov 1994 08:00:00 GMT", now), Some(Duration::ZERO));
+        assert_eq!(retry_after("99999999999999999999999999", now), Some(Duration::MAX));
+        for bad in ["-1", "soon", "NaN", ""] {
+            assert_eq!(retry_after(bad, now), None, "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_failure_quotes_the_answer_on_one_line() {
+        let error = describe_failure(StatusCode::INTERNAL_SERVER_ERROR, b"no such\r\n\x1b order");
+        assert_eq!(error, "HTTP 500 Internal Server Error: no such order");
+    }
+}

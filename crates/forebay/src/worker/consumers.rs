@@ -1,0 +1,167 @@
+//! The consumers that Forebay calls: an HTTP target, or handlers in this process.
+
+use std::ops::Range;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use forebay_core::dispatcher::{Dispatcher, Outcome, Ticket};
+use forebay_core::settings::{Mode, show_duration};
+use forebay_core::time::Timestamp;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::task::JoinSet;
+
+use super::Worker;
+use crate::push::Target;
+use crate::{Delivery, Failure, Handler, HandlerOptions, Result};
+
+type Call = dyn Fn(Delivery) -> BoxFuture<'static, std::result::Result<(), Failure>> + Send + Sync;
+
+/// A handler, with its share of the work.
+pub(crate) struct Consumer {
+    call: Arc<Call>,
+    options: HandlerOptions,
+    in_flight: u32,
+}
+
+impl Consumer {
+    pub fn new(handler: impl Handler, options: HandlerOptions) -> Self {
+        let handler = Arc::new(handler);
+        let call = move |delivery| {
+            let handler = handler.clone();
+            async move { handler.handle(delivery).await }.boxed()
+        };
+        Self { call: Arc::new(call), options, in_flight: 0 }
+    }
+
+    fn has_room(&self) -> bool {
+        self.options.concurrency.is_none_or(|limit| self.in_flight < limit)
+    }
+}
+
+/// A push or a handler's call that has ended.
+pub(super) struct Landing {
+    tickets: Range<Ticket>,
+    outcome: Outcome,
+    handler: Option<usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Consumers {
+    target: Option<Arc<Target>>,
+    handlers: Vec<Consumer>,
+    /// Handlers take turns.
+    next_handler: usize,
+    /// Dropping these cuts the deliveries short.
+    flights: JoinSet<Landing>,
+}
+
+impl Consumers {
+    pub fn set_target(&mut self, target: Option<Arc<Target>>) {
+        self.target = target;
+    }
+
+    pub fn mode(&self) -> Mode {
+        match (&self.target, self.handlers.is_empty()) {
+            (Some(_), _) => Mode::Push,
+            (None, false) => Mode::Handler,
+            (None, true) => Mode::Pull,
+        }
+    }
+
+    /// A flight catches its own panic, so it fails to join only when the runtime is stopping.
+    pub async fn landed(&mut self) -> Option<Landing> {
+        self.flights.join_next().await?.ok()
+    }
+
+    pub fn try_landed(&mut self) -> Option<Landing> {
+        self.flights.try_join_next()?.ok()
+    }
+
+    fn free_handler(&self) -> Option<usize> {
+        let count = self.handlers.len();
+        (0..count).map(|step| (self.next_handler + step) % count).find(|index| self.handlers[*index].has_room())
+    }
+
+    fn launch(
+        &mut self,
+        tickets: Range<Ticket>,
+        handler: Option<usize>,
+        work: impl Future<Output = Outcome> + Send + 'static,
+    ) {
+        self.flights.spawn(AssertUnwindSafe(work).catch_unwind().map(move |ended| {
+            let outcome = ended.unwrap_or_else(|panic| {
+                let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
+                Outcome::Rejected {
+                    error: format!("the handler panicked: {}", text.unwrap_or("no message")),
+                    delay: None,
+                }
+            });
+            Landing { tickets, outcome, handler }
+        }));
+    }
+}
+
+impl From<Failure> for Outcome {
+    fn from(Failure { reason, delay, unavailable }: Failure) -> Self {
+        let error = if reason.is_empty() { "the consumer gave no reason".into() } else { reason };
+        if unavailable { Self::Unavailable { error, delay } } else { Self::Rejected { error, delay } }
+    }
+}
+
+impl Worker {
+    pub(super) fn add_consumer(&mut self, dispatcher: &mut Dispatcher, consumer: Consumer) -> Result<()> {
+        if self.consumers.target.is_some() {
+            return Err(self.conflict("pushes to its target, so it takes no handler"));
+        }
+        self.consumers.handlers.push(consumer);
+        dispatcher.configure(self.plan.definition.settings().clone(), Mode::Handler);
+        Ok(())
+    }
+
+    pub(super) fn start_deliveries(&mut self, now: Timestamp, dispatcher: &mut Dispatcher) {
+        loop {
+            let (target, handler) = (self.consumers.target.clone(), self.consumers.free_handler());
+            if target.is_none() && handler.is_none() {
+                return;
+            }
+            let mut deliveries = self.deliveries(dispatcher.poll_push(now));
+            let Some(first) = deliveries.first().map(|delivery| delivery.receipt.ticket) else { return };
+            let tickets = first..first + deliveries.len() as u64;
+            if let Some(target) = target {
+                self.consumers.launch(tickets, None, async move { target.push(&deliveries).await });
+            } else if let (Some(index), Some(delivery)) = (handler, deliveries.pop()) {
+                self.call_handler(index, tickets, delivery);
+            }
+        }
+    }
+
+    fn call_handler(&mut self, index: usize, tickets: Range<Ticket>, delivery: Delivery) {
+        self.consumers.next_handler = index + 1;
+        let consumer = &mut self.consumers.handlers[index];
+        consumer.in_flight += 1;
+        let timeout = consumer.options.timeout.unwrap_or(self.plan.definition.settings().timeout);
+        let call = (consumer.call)(delivery);
+        self.consumers.launch(tickets, Some(index), async move {
+            match tokio::time::timeout(timeout, call).await {
+                Ok(result) => result.map_or_else(Outcome::from, |()| Outcome::Success),
+                Err(_) => Outcome::TimedOut { error: format!("the handler took over {}", show_duration(timeout)) },
+            }
+        });
+    }
+
+    pub(super) fn land(&mut self, now: Timestamp, dispatcher: &mut Dispatcher, landing: Landing) {
+        let subscription = &*self.shared.name;
+        match landing.outcome.error() {
+            Some(error) if dispatcher.settings().log_deliveries => tracing::info!(subscription, error, "a try failed"),
+            Some(error) => tracing::debug!(subscription, error, "a try failed"),
+            None => {}
+        }
+        let handler = landing.handler.and_then(|index| self.consumers.handlers.get_mut(index));
+        let policy = handler.and_then(|consumer| {
+            consumer.in_flight -= 1;
+            consumer.options.retry.as_ref()
+        });
+        dispatcher.handle_outcome(now, landing.tickets, &landing.outcome, policy);
+    }
+}
