@@ -9,6 +9,8 @@ mod draft;
 mod files;
 mod load;
 mod problem;
+#[cfg(test)]
+mod reference;
 mod server;
 mod variables;
 

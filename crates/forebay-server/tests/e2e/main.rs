@@ -4,10 +4,12 @@ mod harness;
 
 mod access;
 mod backlog;
+mod check;
 mod cli;
 mod consume;
 mod failure;
 mod lifecycle;
+mod protean;
 mod publish;
 mod push;
 mod serve;
