@@ -53,6 +53,7 @@ impl Reader<'_> {
         for entry in &root.entries {
             match entry.name.as_str() {
                 "server" => self.server(entry, &mut domain),
+                "enable_outbox" => domain.publishes |= entry.value == true,
                 "brokers" => domain.brokers = self.brokers(entry),
                 // Any other table is the application's, or an overlay.
                 name if nearest(name, ["server", "brokers"]).is_some() => self.ignore(entry, ["server", "brokers"]),
@@ -68,7 +69,7 @@ impl Reader<'_> {
             match entry.name.as_str() {
                 "default_subscription_profile" | "subscription_profile" => {}
                 "default_subscription_type" => {
-                    domain.publishes = self.value(entry, |v| IS_STREAM.read(v)) == Some(true)
+                    domain.publishes |= self.value(entry, |v| IS_STREAM.read(v)) == Some(true)
                 }
                 "drain_timeout" => domain.drain_timeout = self.setting(entry, |value| seconds(value, 0.0..=86_400.0)),
                 "messages_per_tick" | "tick_interval" => drop(self.tune(entry, &mut domain.server)),
