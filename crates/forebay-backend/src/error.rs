@@ -31,3 +31,9 @@ pub enum Error {
     #[error("{0}")]
     Store(String),
 }
+
+impl Error {
+    pub(crate) fn feed_ended() -> Self {
+        Self::Unavailable("the feed has ended, and must be attached afresh".into())
+    }
+}

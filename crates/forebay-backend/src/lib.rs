@@ -5,6 +5,7 @@
 
 pub mod broker;
 pub mod clock;
+mod codec;
 pub mod embedded;
 mod error;
 #[cfg(feature = "kafka")]
@@ -13,6 +14,8 @@ mod kafka;
 mod rabbitmq;
 #[cfg(feature = "redis")]
 mod redis;
+mod shelf;
+mod sqlite;
 mod traits;
 
 pub use error::{Error, Result};

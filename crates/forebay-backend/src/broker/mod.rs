@@ -4,15 +4,19 @@
 //! and [`attach`] makes a feed of it. The feed's shelf is a scratch file: losing it loses nothing, because every
 //! shelved event is still unfinished at the broker, which hands it to the next owner with its attempts.
 
+mod custody;
+mod feed;
+mod scratch;
 mod source;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use feed::attach;
 use forebay_core::settings::BackendSettings;
 pub use source::*;
 
-use crate::{Attached, Backend, Error, Result};
+use crate::{Backend, Error, Result};
 
 /// What every adapter is built from.
 #[derive(Clone, Debug)]
@@ -38,9 +42,4 @@ pub fn connect(spec: BrokerSpec) -> Result<Arc<dyn Backend>> {
 
         kind => Err(Error::Unsupported(format!("this build of Forebay leaves out the {kind:?} back end"))),
     }
-}
-
-/// Makes a feed of an adapter's source.
-pub async fn attach(_topic: &str, _scratch: &Path, _source: SourceParts) -> Result<Attached> {
-    todo!()
 }

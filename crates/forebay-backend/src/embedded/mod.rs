@@ -1,10 +1,32 @@
-//! The embedded store: SQLite in the data directory.
+//! The embedded store: SQLite in the data directory. docs/storage.md gives its format and what a crash leaves.
+//!
+//! Every change is a job for the one [`writer`]. A topic is a [`log`] of chunks, and a [`feed`] is a row that says how
+//! far a subscription has got in it. The [`janitor`] trims, and [`checkpoint`] keeps the write-ahead log short.
+
+mod backup;
+mod checkpoint;
+mod directory;
+mod feed;
+mod janitor;
+mod log;
+mod readers;
+mod room;
+mod running;
+mod schema;
+mod shared;
+mod topic;
+mod writer;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use forebay_core::diagnosis::DiskView;
+use running::Running;
+use topic::EmbeddedTopic;
+use writer::{Cost, Transaction};
 
+use crate::sqlite::blocking;
 use crate::{Backend, Coordinator, Result, Topic, TopicSpec};
 
 /// A definition that outlives the process. The store does not look inside `value`.
@@ -15,51 +37,80 @@ pub struct Record {
     pub value: String,
 }
 
-pub struct Store {}
+/// Holds its directory until it is closed, or dropped along with all its topics and feeds.
+pub struct Store(Arc<Running>);
 
 impl Store {
     /// Locks, creates or migrates the directory. Blocks. A refusal changes nothing.
-    pub fn open(_data_dir: &Path) -> Result<Self> {
-        todo!()
+    pub fn open(data_dir: &Path) -> Result<Self> {
+        Ok(Self(Arc::new(Running::start(data_dir)?)))
     }
 
+    /// In the order of kind and name.
     pub async fn records(&self) -> Result<Vec<Record>> {
-        todo!()
+        let records = self.0.readers.read(|db, _| {
+            let record =
+                |row: &rusqlite::Row<'_>| Ok(Record { kind: row.get(0)?, name: row.get(1)?, value: row.get(2)? });
+            db.prepare("SELECT kind, name, value FROM records ORDER BY kind, name")?
+                .query_and_then([], record)?
+                .collect()
+        });
+        records.await
     }
 
     /// Adds or replaces a record, durably.
-    pub async fn save_record(&self, _record: Record) -> Result<()> {
-        todo!()
+    pub async fn save_record(&self, record: Record) -> Result<()> {
+        let save = move |transaction: &mut Transaction<'_>| {
+            let mut insert = transaction.db.prepare_cached("INSERT OR REPLACE INTO records VALUES (?, ?, ?)")?;
+            insert.execute([&record.kind, &record.name, &record.value])?;
+            Ok(())
+        };
+        self.0.writer.write(Cost::SYNCED, save).await
     }
 
-    pub async fn delete_record(&self, _kind: &str, _name: &str) -> Result<()> {
-        todo!()
+    pub async fn delete_record(&self, kind: &str, name: &str) -> Result<()> {
+        let (kind, name) = (kind.to_owned(), name.to_owned());
+        self.0.writer.write(Cost::SYNCED, move |transaction| delete_record(transaction, &kind, &name)).await
     }
 
     /// Deletes a subscription's feeds on every topic together with its record, whose kind is `kind`.
-    pub async fn delete_subscription(&self, _kind: &str, _name: &str) -> Result<()> {
-        todo!()
+    pub async fn delete_subscription(&self, kind: &str, name: &str) -> Result<()> {
+        let (kind, name, logs) = (kind.to_owned(), name.to_owned(), self.0.shared.all_logs());
+        let delete = move |transaction: &mut Transaction<'_>| {
+            logs.iter().try_for_each(|log| feed::forget(transaction, log, &name))?;
+            delete_record(transaction, &kind, &name)
+        };
+        self.0.writer.write(Cost::SYNCED, delete).await
     }
 
     /// Writes a consistent copy of the store to a new file, while publishes and deliveries go on.
-    pub async fn backup(&self, _to: &Path) -> Result<()> {
-        todo!()
+    pub async fn backup(&self, to: &Path) -> Result<()> {
+        if self.0.writer.is_stopped() {
+            return Err(shared::closed());
+        }
+        let (shared, to) = (Arc::clone(&self.0.shared), to.to_owned());
+        blocking(move || backup::write(&shared, &to)).await
     }
 
     /// As last measured; never waits.
     pub fn disk(&self) -> Option<DiskView> {
-        todo!()
+        self.0.shared.room.view()
     }
+}
+
+fn delete_record(transaction: &Transaction<'_>, kind: &str, name: &str) -> Result<()> {
+    transaction.db.prepare_cached("DELETE FROM records WHERE kind = ? AND name = ?")?.execute([kind, name])?;
+    Ok(())
 }
 
 #[async_trait]
 impl Backend for Store {
     fn problem(&self) -> Option<String> {
-        todo!()
+        self.0.shared.problem().or_else(|| self.0.check_usable().err().map(|error| error.to_string()))
     }
 
-    async fn open_topic(&self, _name: &str, _spec: TopicSpec) -> Result<std::sync::Arc<dyn Topic>> {
-        todo!()
+    async fn open_topic(&self, name: &str, spec: TopicSpec) -> Result<Arc<dyn Topic>> {
+        Ok(Arc::new(EmbeddedTopic::open(Arc::clone(&self.0), name, spec).await?))
     }
 
     fn coordinator(&self) -> Option<&dyn Coordinator> {
@@ -67,6 +118,7 @@ impl Backend for Store {
     }
 
     async fn close(&self) {
-        todo!()
+        let running = Arc::clone(&self.0);
+        _ = tokio::task::spawn_blocking(move || running.stop()).await;
     }
 }

@@ -1,0 +1,144 @@
+//! The events that a source has handed over and that are not finished: open ones in memory, the rest on the shelf.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
+
+use forebay_core::event::EventId;
+use forebay_core::feed::{Change, Entry, Found, Place, Rank, Reads, Response, Row, Seq, Tries};
+
+use super::scratch::{Scratch, Ticket};
+use super::{Handle, Received, Settlement};
+use crate::Result;
+use crate::shelf::{Earliest, Shelf, not_open};
+
+struct Open {
+    handle: Handle,
+    id: EventId,
+    /// As the broker has them.
+    tries: Option<Box<Tries>>,
+}
+
+/// Its methods block only where [`Self::blocks_on`] or [`Self::blocks_to_read`] says so.
+pub struct Custody {
+    pub earliest: Earliest,
+    open: BTreeMap<Seq, Open>,
+    shelved: u64,
+    directory: PathBuf,
+    /// Made when the first event is shelved.
+    scratch: Option<Scratch>,
+}
+
+impl Custody {
+    pub fn new(directory: PathBuf) -> Self {
+        Self { earliest: Earliest::default(), open: BTreeMap::new(), shelved: 0, directory, scratch: None }
+    }
+
+    pub fn receive(&mut self, seq: Seq, received: Received) -> Entry {
+        let Received { handle, event, tries, redriven_at } = received;
+        let mut row = Row { tries: tries.map(Box::new), ..Row::fresh(seq, &event) };
+        if let Some(at) = redriven_at {
+            (row.born, row.since, row.timer) = (at, at, false);
+        }
+        self.open.insert(seq, Open { handle, id: row.id.clone(), tries: row.tries.clone() });
+        Entry { row, event }
+    }
+
+    pub fn blocks_on(change: &Change) -> bool {
+        !matches!(change, Change::Finish { place, .. } | Change::Bury { place, .. } if place.row.is_none())
+    }
+
+    /// Returns what the broker must be told, with one settlement for each event.
+    pub fn apply(&mut self, changes: Vec<Change>) -> Result<Vec<Settlement>> {
+        let touches_shelf = changes.iter().any(Self::blocks_on);
+        let mut settlements = Vec::with_capacity(changes.len());
+        for change in changes {
+            settlements.extend(self.apply_one(change)?);
+        }
+        if touches_shelf && let Some(scratch) = &self.scratch {
+            scratch.flush()?;
+            self.earliest = scratch.shelf().earliest()?;
+            let mut settled_later = HashSet::new();
+            settlements.reverse();
+            settlements.retain(|(seq, _)| settled_later.insert(*seq));
+            settlements.reverse();
+        }
+        Ok(settlements.into_iter().map(|(_, settlement)| settlement).collect())
+    }
+
+    pub fn blocks_to_read(&self, reads: &Reads) -> bool {
+        self.shelved > 0 && (Shelf::is_read_by(reads) || !reads.find.is_empty())
+    }
+
+    /// An event that is not in custody is found as [`Found::Unknown`].
+    pub fn read(&self, reads: &Reads) -> Result<Response> {
+        let scratch = self.scratch.as_ref().filter(|_| self.blocks_to_read(reads));
+        let mut response = match scratch {
+            Some(scratch) => scratch.shelf().read(reads, |row| scratch.event(row))?,
+            None => Shelf::read_empty(reads),
+        };
+        for id in &reads.find {
+            response.found.push(match scratch.map(|scratch| scratch.find(id)).transpose()?.flatten() {
+                Some(entry) => Found::Shelved(Box::new(entry)),
+                None if self.open.values().any(|open| open.id == id) => Found::Open,
+                None => Found::Unknown,
+            });
+        }
+        Ok(response)
+    }
+
+    fn apply_one(&mut self, change: Change) -> Result<Option<(Seq, Settlement)>> {
+        match change {
+            Change::Shelve(entry) => self.shelve(*entry),
+            Change::Rewrite { from, row } => self.rewrite(from, *row),
+            Change::Finish { place, fate } => {
+                let Ticket { handle, tried } = self.release(place)?;
+                Ok(Some((place.seq, Settlement::Finished { handle, fate, tried })))
+            }
+            Change::Bury { place, letter } => {
+                let Ticket { handle, tried } = self.release(place)?;
+                Ok(Some((place.seq, Settlement::Dead { handle, letter: *letter, tried })))
+            }
+        }
+    }
+
+    fn shelve(&mut self, Entry { row, event }: Entry) -> Result<Option<(Seq, Settlement)>> {
+        let Open { handle, tries, .. } = self.close(row.seq)?;
+        let ticket = Ticket { handle, tried: tries.is_some() || row.tries.is_some() };
+        self.shelved += 1;
+        let scratch = self.scratch()?;
+        scratch.keep(row.seq, &event, &ticket)?;
+        scratch.shelf().insert(&row)?;
+        Ok((row.tries != tries).then(|| tried(ticket.handle, row)))
+    }
+
+    fn rewrite(&mut self, from: Rank, row: Row) -> Result<Option<(Seq, Settlement)>> {
+        let scratch = self.scratch()?;
+        let before = scratch.shelf().take(from)?;
+        scratch.shelf().insert(&row)?;
+        (row.tries != before.tries).then(|| Ok(tried(scratch.mark_tried(row.seq)?, row))).transpose()
+    }
+
+    fn release(&mut self, place: Place) -> Result<Ticket> {
+        let Some(rank) = place.row else {
+            return self.close(place.seq).map(|open| Ticket { handle: open.handle, tried: open.tries.is_some() });
+        };
+        let scratch = self.scratch()?;
+        let ticket = scratch.release(scratch.shelf().take(rank)?.seq)?;
+        self.shelved -= 1;
+        Ok(ticket)
+    }
+
+    fn close(&mut self, seq: Seq) -> Result<Open> {
+        self.open.remove(&seq).ok_or_else(|| not_open(seq))
+    }
+
+    fn scratch(&mut self) -> Result<&Scratch> {
+        let scratch = self.scratch.take().map_or_else(|| Scratch::create(&self.directory), Ok)?;
+        scratch.hold()?;
+        Ok(self.scratch.insert(scratch))
+    }
+}
+
+fn tried(handle: Handle, row: Row) -> (Seq, Settlement) {
+    (row.seq, Settlement::Tried { handle, id: row.id, tries: *row.tries.unwrap_or_default() })
+}

@@ -1,0 +1,194 @@
+//! Background tidying, in slices so that publishes never wait long behind it. An idle store gives it nothing to write.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use forebay_core::feed::Seq;
+use forebay_core::time::Timestamp;
+use forebay_core::trim::{TrimBounds, trim_point};
+use rusqlite::{Connection, OptionalExtension};
+
+use super::log::{Head, Log, Rules};
+use super::schema::PAGE_BYTES;
+use super::shared::Shared;
+use super::writer::{COMMIT_BYTES_MAX, Cost, Receipt, Transaction, Writer};
+use super::{checkpoint, feed};
+use crate::{Result, clock};
+
+const TICK: Duration = Duration::from_millis(200);
+const SYNC_EVERY: Duration = Duration::from_millis(500);
+/// Many topics can sweep this much in one commit. One that has more gets a commit's worth next time.
+const FIRST_SWEEP_BYTES: usize = 256 * 1024;
+const ABANDONED_ROWS: usize = 1000;
+/// Tidying that a power cut undoes is simply done again.
+const UNSYNCED: Cost = Cost { sync: false, bytes: 0 };
+
+pub struct Janitor {
+    db: Connection,
+    shared: Arc<Shared>,
+    writer: Writer,
+    /// For each topic that could not be trimmed: its count of changes then, and whether retention had passed.
+    held_up: HashMap<i64, (u64, bool)>,
+    synced_at: Instant,
+}
+
+impl Janitor {
+    pub fn new(db: Connection, shared: Arc<Shared>, writer: Writer) -> Self {
+        Self { db, shared, writer, held_up: HashMap::new(), synced_at: Instant::now() }
+    }
+
+    /// Works until `stop`'s sender is dropped.
+    pub fn run(mut self, stop: &Receiver<()>) {
+        let mut pause = TICK;
+        while stop.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+            let more = self.round().inspect_err(|error| self.shared.observe(error));
+            pause = if more == Ok(true) { Duration::ZERO } else { TICK };
+        }
+    }
+
+    /// Whether there is more to do at once.
+    fn round(&mut self) -> Result<bool> {
+        self.shared.room.measure();
+        self.shared.check_not_halted()?;
+        let mut receipts = Vec::new();
+        if self.shared.unsynced.load(Ordering::Relaxed) && self.synced_at.elapsed() >= SYNC_EVERY {
+            self.synced_at = Instant::now();
+            receipts.push(self.writer.submit(Cost::SYNCED, |_| Ok(false)));
+        }
+        let now = clock::now();
+        for log in self.shared.all_logs() {
+            // One damaged topic must not keep the others from being trimmed.
+            receipts.extend(self.tidy(log, now).inspect_err(|error| self.shared.observe(error)).ok().flatten());
+        }
+        let mut more = receipts.into_iter().fold(false, |more, receipt| more | (receipt.wait() == Ok(true)));
+        if self.shared.room.is_full() {
+            more |= self.make_room()?;
+        }
+        Ok(more | self.clear_abandoned()?)
+    }
+
+    fn tidy(&mut self, log: Arc<Log>, now: Timestamp) -> Result<Option<Receipt<bool>>> {
+        let (changes, head, rules) = (log.changes(), log.head(), log.rules());
+        let point = self.plan_trim(&log, changes, &head, &rules, now)?;
+        let window = if head.exists { rules.dedup_window } else { Some(Duration::ZERO) };
+        let keys_until = window.map(|window| now - window).filter(|until| has_keys_until(&head, *until));
+        if point.is_none() && keys_until.is_none() && !head.unswept {
+            return Ok(None);
+        }
+        let bytes = if head.unswept { COMMIT_BYTES_MAX } else { FIRST_SWEEP_BYTES };
+        Ok(Some(self.writer.submit(Cost { bytes, ..UNSYNCED }, move |transaction| {
+            let db = transaction.db;
+            let staged = transaction.log(&log);
+            // Since the plan was made, a subscription may have come, or sought back.
+            if let Some(point) = point
+                && feed::floor(db, &log)?.is_none_or(|floor| point <= floor)
+            {
+                staged.trim_to(point)?;
+                feed::forget_fates_before(db, &log, point)?;
+            }
+            if staged.head.unswept {
+                staged.sweep(bytes)?;
+            }
+            if let Some(until) = keys_until {
+                staged.expire_keys(until)?;
+            }
+            Ok(staged.head.unswept || keys_until.is_some_and(|until| has_keys_until(&staged.head, until)))
+        })))
+    }
+
+    /// The new first event, if it can move. Reads nothing unless a limit is passed and something has changed.
+    fn plan_trim(
+        &mut self,
+        log: &Log,
+        changes: u64,
+        head: &Head,
+        rules: &Rules,
+        now: Timestamp,
+    ) -> Result<Option<Seq>> {
+        let deadline = rules.retention.map(|retention| now - retention);
+        let deadline = deadline.filter(|deadline| head.first_at.is_some_and(|first_at| first_at < *deadline));
+        let max_events = rules.max_events.filter(|max| head.events() > *max);
+        let max_bytes = rules.max_bytes.filter(|max| head.bytes() > *max);
+        let situation = (changes, deadline.is_some());
+        if (deadline, max_events, max_bytes) == (None, None, None) || self.held_up.get(&log.id) == Some(&situation) {
+            return Ok(None);
+        }
+        let snapshot = self.db.transaction()?;
+        let mut reader = log.snapshot(&snapshot, &self.shared.cache)?;
+        let Head { first, end, .. } = reader.head;
+        let over_events = max_events.map_or(first.seq, |max| end.seq.saturating_sub(max));
+        let point = trim_point(TrimBounds {
+            past_retention: deadline.map_or(Ok(first.seq), |deadline| reader.first_at_or_after(deadline))?,
+            over_caps: max_bytes.map_or(Ok(first.seq), |max| reader.first_within(max))?.max(over_events),
+            finished: feed::floor(&snapshot, log)?,
+        });
+        if point <= first.seq {
+            self.held_up.insert(log.id, situation);
+        }
+        Ok((point > first.seq).then_some(point))
+    }
+
+    fn clear_abandoned(&self) -> Result<bool> {
+        if !self.shared.has_abandoned.swap(false, Ordering::Relaxed) {
+            return Ok(false);
+        }
+        let owner = self.db.query_row("SELECT owner FROM abandoned", [], |row| row.get(0)).optional()?;
+        let Some(owner) = owner else { return Ok(false) };
+        self.shared.has_abandoned.store(true, Ordering::Relaxed);
+        self.writer.submit(UNSYNCED, move |transaction| delete_abandoned(transaction, owner)).wait()?;
+        Ok(true)
+    }
+
+    /// Gives the file's free pages back to the file system, and takes publishes again once there is room.
+    fn make_room(&self) -> Result<bool> {
+        let free_pages: u64 = self.db.pragma_query_value(None, "freelist_count", |row| row.get(0))?;
+        if free_pages > 0 {
+            let pages = (self.shared.room.wal_bytes_max() / PAGE_BYTES).max(1);
+            let shrink = move |transaction: &mut Transaction<'_>| {
+                Ok(transaction.db.pragma(None, "incremental_vacuum", pages, |_| Ok(()))?)
+            };
+            _ = self.writer.submit(UNSYNCED, shrink).wait();
+        }
+        let turn = self.shared.write_turn.lock();
+        let wal = checkpoint::run(&self.db, "TRUNCATE").inspect_err(|error| self.shared.observe_sync(error))?;
+        if !wal.blocked {
+            self.shared.room.try_to_recover();
+        }
+        drop(turn);
+        let pages_left: u64 = self.db.pragma_query_value(None, "freelist_count", |row| row.get(0))?;
+        Ok(!wal.blocked && pages_left < free_pages)
+    }
+}
+
+/// However the janitor ends, the writer ends after it.
+impl Drop for Janitor {
+    fn drop(&mut self) {
+        self.writer.stop();
+    }
+}
+
+fn has_keys_until(head: &Head, until: Timestamp) -> bool {
+    head.oldest_key.is_some_and(|oldest| oldest <= until)
+}
+
+fn delete_abandoned(transaction: &mut Transaction<'_>, owner: i64) -> Result<()> {
+    let slices = [
+        ("shelf", "timer, place, turn", ABANDONED_ROWS),
+        ("runs", "first, last", ABANDONED_ROWS),
+        // Each of these holds a body.
+        ("letters", "number", ABANDONED_ROWS / 10),
+    ];
+    let mut deleted = 0;
+    for (table, key, rows) in slices {
+        let slice = format!("SELECT owner, {key} FROM {table} WHERE owner = ? LIMIT {rows}");
+        deleted +=
+            transaction.db.execute(&format!("DELETE FROM {table} WHERE (owner, {key}) IN ({slice})"), [owner])?;
+    }
+    if deleted == 0 {
+        transaction.db.execute("DELETE FROM abandoned WHERE owner = ?", [owner])?;
+    }
+    Ok(())
+}

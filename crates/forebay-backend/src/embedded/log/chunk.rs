@@ -1,0 +1,120 @@
+//! A chunk: consecutive events of one topic and one commit, stored as one row.
+
+use forebay_core::event::Event;
+use forebay_core::feed::{Mark, Seq};
+use forebay_core::time::Timestamp;
+
+use super::id::Epoch;
+use crate::Result;
+use crate::codec::{self, Content, Record, damaged, get_number, get_time, put_number, put_time};
+
+/// Large enough that rows cost little, and small enough to read for the sake of one event.
+const BYTES_MAX: usize = 32 * 1024;
+/// Bounds the walk to one event.
+const EVENTS_MAX: u64 = 256;
+const TRAILER_BYTES_MAX: usize = 96;
+
+/// What a chunk's events have in common.
+#[derive(Clone, Copy, Debug)]
+pub struct Header {
+    pub topic: i64,
+    pub epoch: Epoch,
+    pub partitions: u32,
+    pub published_at: Timestamp,
+    pub start: Mark,
+    pub end: Mark,
+}
+
+/// `data` is the records, the header, the header's length in one byte, and a checksum.
+pub struct Chunk {
+    pub header: Header,
+    pub data: Vec<u8>,
+}
+
+impl Chunk {
+    /// `None` if the data is not intact.
+    pub fn parse(data: Vec<u8>) -> Option<Self> {
+        let (&length, content) = codec::verified(&data)?.split_last()?;
+        let input = &mut content.get(content.len().checked_sub(length.into())?..)?;
+        let header = Header {
+            topic: get_number(input)?.cast_signed(),
+            epoch: Epoch(get_number(input)?),
+            partitions: get_number(input)?.try_into().ok()?,
+            start: Mark { seq: get_number(input)?, bytes: get_number(input)? },
+            end: Mark { seq: get_number(input)?, bytes: get_number(input)? },
+            published_at: get_time(input)?,
+        };
+        Some(Self { header, data })
+    }
+
+    pub fn holds(&self, seq: Seq) -> bool {
+        (self.header.start.seq..self.header.end.seq).contains(&seq)
+    }
+
+    /// The position before each event, and that after the last.
+    pub fn marks(&self) -> impl Iterator<Item = Mark> {
+        let mut mark = self.header.start;
+        std::iter::once(mark).chain(self.records().map(move |(seq, record)| {
+            mark = Mark { seq: seq + 1, bytes: mark.bytes + record.body.len() as u64 };
+            mark
+        }))
+    }
+
+    pub fn events_from(&self, from: Seq) -> impl Iterator<Item = Result<Event>> {
+        let ids = self.header.epoch.ids();
+        self.records().skip_while(move |(seq, _)| *seq < from).map(move |(seq, record)| {
+            let mut event = record.decode().ok_or_else(|| damaged(format!("event {seq} cannot be decoded")))?;
+            event.id = ids.of(seq);
+            event.partitions = self.header.partitions;
+            event.published_at = self.header.published_at;
+            Ok(event)
+        })
+    }
+
+    fn records(&self) -> impl Iterator<Item = (Seq, Record<'_>)> {
+        let mut input = self.data.as_slice();
+        (self.header.start.seq..self.header.end.seq).zip(std::iter::from_fn(move || Record::split_from(&mut input)))
+    }
+}
+
+/// A chunk that is still being filled.
+pub struct Draft {
+    header: Header,
+    data: Vec<u8>,
+    scratch: Vec<u8>,
+}
+
+impl Draft {
+    /// `header.end` equals its `start`.
+    pub fn new(header: Header) -> Self {
+        Self { header, data: Vec::with_capacity(BYTES_MAX), scratch: Vec::new() }
+    }
+
+    pub fn has_room_for(&self, content: &Content<'_>) -> bool {
+        let expected = self.scratch.len() + content.body.len() + TRAILER_BYTES_MAX;
+        self.data.len() + expected <= BYTES_MAX && self.header.end.seq - self.header.start.seq < EVENTS_MAX
+    }
+
+    /// Returns the position after the event.
+    pub fn push(&mut self, content: &Content<'_>) -> Mark {
+        content.encode(&mut self.scratch, &mut self.data);
+        self.header.end.seq += 1;
+        self.header.end.bytes += content.body.len() as u64;
+        self.header.end
+    }
+
+    pub fn finish(self) -> Chunk {
+        let Self { header, mut data, .. } = self;
+        let Header { topic, epoch, partitions, published_at, start, end } = header;
+        let records = data.len();
+        data.reserve_exact(TRAILER_BYTES_MAX);
+        for number in [topic.cast_unsigned(), epoch.0, partitions.into(), start.seq, start.bytes, end.seq, end.bytes] {
+            put_number(&mut data, number);
+        }
+        put_time(&mut data, published_at);
+        data.push((data.len() - records) as u8);
+        codec::put_checksum(&mut data);
+        // A copy rather than a shrink, which an allocator may ignore: the cache counts lengths.
+        Chunk { header, data: if data.len() < data.capacity() / 2 { data.as_slice().into() } else { data } }
+    }
+}

@@ -1,0 +1,162 @@
+//! A topic's log: its events in order, as chunks.
+
+mod cache;
+mod chunk;
+mod id;
+mod reader;
+mod staged;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+pub use cache::Cache;
+use forebay_core::feed::{Extent, Mark, Seq};
+use forebay_core::settings::{Durability, TopicSettings};
+use forebay_core::time::Timestamp;
+use id::Epoch;
+pub use id::seq_of;
+use parking_lot::Mutex;
+pub use reader::{Reader, Slice};
+use rusqlite::Connection;
+pub use staged::Staged;
+use tokio::sync::watch;
+
+use super::schema::{StoredMark, from_checked};
+use crate::Result;
+
+/// A topic's row. It outlives the topic, so that a new one of the same name goes on counting.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct Head {
+    pub exists: bool,
+    pub partitions: u32,
+    /// The first `seq` since the topic was last created.
+    pub origin: Seq,
+    /// Before the first event that has not been trimmed.
+    #[serde(with = "StoredMark")]
+    pub first: Mark,
+    #[serde(with = "StoredMark")]
+    pub end: Mark,
+    /// When the event at `first` was published, if there is one.
+    pub first_at: Option<Timestamp>,
+    pub last_at: Timestamp,
+    pub last_delayed: Seq,
+    /// Of the last event.
+    epoch: Epoch,
+    /// The partition of the next event that has no key.
+    turn: u32,
+    /// No idempotency key is older than this; `None` if there is none.
+    pub oldest_key: Option<Timestamp>,
+    /// Chunks below `first` have yet to be deleted.
+    pub unswept: bool,
+}
+
+impl Head {
+    pub fn events(&self) -> u64 {
+        self.end.seq - self.first.seq
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.end.bytes - self.first.bytes
+    }
+
+    pub fn extent(&self) -> Extent {
+        Extent { end: self.end, readable: self.end.seq, last_delayed: self.last_delayed, ..Extent::default() }
+    }
+}
+
+/// The settings that the store acts on. They are not stored: a topic that is not opened keeps everything.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Rules {
+    pub unsynced: bool,
+    pub partitions: u32,
+    pub retention: Option<Duration>,
+    pub max_events: Option<u64>,
+    pub max_bytes: Option<u64>,
+    pub dedup_window: Option<Duration>,
+}
+
+impl From<&TopicSettings> for Rules {
+    fn from(settings: &TopicSettings) -> Self {
+        let &TopicSettings { partitions, retention, max_events, max_bytes, .. } = settings;
+        let unsynced = settings.durability == Some(Durability::Memory);
+        Self { unsynced, partitions, retention, max_events, max_bytes, dedup_window: Some(settings.dedup_window) }
+    }
+}
+
+pub struct Log {
+    pub id: i64,
+    pub name: String,
+    epoch: Epoch,
+    /// As last committed.
+    head: Mutex<Head>,
+    rules: Mutex<Rules>,
+    pub extent: watch::Sender<Extent>,
+    /// Rises with everything but time that could let more be trimmed.
+    changes: AtomicU64,
+}
+
+impl Log {
+    /// Of a topic that has never existed.
+    pub fn unborn(id: i64, name: String) -> Arc<Self> {
+        let start = Mark { seq: 1, bytes: 0 };
+        Self::new(id, name, Head { origin: 1, first: start, end: start, ..Head::default() })
+    }
+
+    fn new(id: i64, name: String, head: Head) -> Arc<Self> {
+        let (extent, epoch) = (watch::Sender::new(head.extent()), Epoch::random());
+        Arc::new(Self { id, name, epoch, head: head.into(), rules: Mutex::default(), extent, changes: 0.into() })
+    }
+
+    pub fn head(&self) -> Head {
+        *self.head.lock()
+    }
+
+    pub fn rules(&self) -> Rules {
+        *self.rules.lock()
+    }
+
+    pub fn set_rules(&self, rules: Rules) {
+        *self.rules.lock() = rules;
+        self.note_change();
+    }
+
+    pub fn changes(&self) -> u64 {
+        self.changes.load(Ordering::Acquire)
+    }
+
+    /// Called once the change is committed.
+    pub fn note_change(&self) {
+        self.changes.fetch_add(1, Ordering::Release);
+    }
+
+    /// Has each attached feed's dispatcher make a request.
+    pub fn wake_feeds(&self) {
+        self.extent.send_modify(|extent| extent.revision += 1);
+    }
+
+    fn publish(&self, head: Head) {
+        *self.head.lock() = head;
+        self.extent.send_if_modified(|extent| {
+            let current = Extent { revision: extent.revision, ..head.extent() };
+            std::mem::replace(extent, current) != current
+        });
+    }
+
+    /// `head` is the one that `db` sees.
+    pub fn reader<'a>(&'a self, db: &'a Connection, head: Head) -> Reader<'a> {
+        Reader::new(self, db, head, None)
+    }
+
+    /// A reader of what is committed, for a connection that is in a read transaction.
+    pub fn snapshot<'a>(&'a self, db: &'a Connection, cache: &'a Cache) -> Result<Reader<'a>> {
+        let mut select = db.prepare_cached("SELECT head FROM topics WHERE id = ?")?;
+        let head = select.query_and_then([self.id], |row| from_checked(row, "head"))?.next().transpose()?;
+        Ok(Reader::new(self, db, head.unwrap_or_else(|| self.head()), Some(cache)))
+    }
+}
+
+pub fn load_all(db: &Connection) -> Result<Vec<Arc<Log>>> {
+    let load = |row: &rusqlite::Row<'_>| Ok(Log::new(row.get(0)?, row.get(1)?, from_checked(row, "head")?));
+    db.prepare("SELECT id, name, head FROM topics")?.query_and_then([], load)?.collect()
+}

@@ -1,0 +1,190 @@
+//! Reading a log, and finding positions in it.
+
+use std::sync::Arc;
+
+use forebay_core::event::{Event, EventId};
+use forebay_core::feed::{Mark, Seq};
+use forebay_core::time::Timestamp;
+use rusqlite::{Connection, OptionalExtension};
+
+use super::chunk::Chunk;
+use super::id::{Epoch, seq_of};
+use super::{Cache, Head, Log};
+use crate::codec::damaged;
+use crate::{Error, Result};
+
+/// A read of consecutive events, which can be filled from the cache as far as that goes and then from the file.
+pub struct Slice {
+    pub events: Vec<Arc<Event>>,
+    /// The `seq` after the events.
+    pub next: Seq,
+    pub bytes: u64,
+    /// When the event at `next` was published, if that is before `end`.
+    pub next_at: Option<Timestamp>,
+    end: Seq,
+    events_max: usize,
+    bytes_max: u64,
+}
+
+impl Slice {
+    pub fn new(seqs: std::ops::Range<Seq>, events_max: usize, bytes_max: u64) -> Self {
+        Self { events: Vec::new(), next: seqs.start, bytes: 0, next_at: None, end: seqs.end, events_max, bytes_max }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.next >= self.end || self.next_at.is_some()
+    }
+
+    pub fn fill_from_cache(&mut self, log: &Log, cache: &Cache) -> Result<()> {
+        while !self.is_complete()
+            && let Some(chunk) = cache.get(log.id, self.next)
+        {
+            self.take_from(&chunk)?;
+        }
+        Ok(())
+    }
+
+    pub fn fill(&mut self, reader: &mut Reader<'_>) -> Result<()> {
+        while !self.is_complete() {
+            self.take_from(&*reader.chunk(self.next)?)?;
+        }
+        Ok(())
+    }
+
+    fn take_from(&mut self, chunk: &Chunk) -> Result<()> {
+        let mut events = chunk.events_from(self.next);
+        while self.next < self.end.min(chunk.header.end.seq) {
+            if self.events.len() >= self.events_max || self.bytes >= self.bytes_max {
+                self.next_at = Some(chunk.header.published_at);
+                break;
+            }
+            let event = events.next().ok_or_else(|| damaged("a chunk holds too few events"))??;
+            self.next += 1;
+            self.bytes += event.size();
+            self.events.push(Arc::new(event));
+        }
+        Ok(())
+    }
+}
+
+pub struct Reader<'a> {
+    pub head: Head,
+    pub db: &'a Connection,
+    log: &'a Log,
+    /// `None` in a transaction that writes, whose chunks may never be committed.
+    cache: Option<&'a Cache>,
+    last: Option<Arc<Chunk>>,
+}
+
+impl<'a> Reader<'a> {
+    pub(super) fn new(log: &'a Log, db: &'a Connection, head: Head, cache: Option<&'a Cache>) -> Self {
+        Self { head, db, log, cache, last: None }
+    }
+
+    pub fn event(&mut self, seq: Seq) -> Result<Event> {
+        let chunk = self.chunk(seq)?;
+        chunk.events_from(seq).next().ok_or_else(|| self.missing(seq))?
+    }
+
+    /// The event with exactly this id, if the log still holds it.
+    pub fn look_up(&mut self, id: &str) -> Result<Option<(Seq, Event)>> {
+        let Some(seq) = seq_of(id).filter(|seq| (self.head.first.seq..self.head.end.seq).contains(seq)) else {
+            return Ok(None);
+        };
+        Ok(Some((seq, self.event(seq)?)).filter(|(_, event)| event.id == id))
+    }
+
+    /// Also of an event that has been trimmed.
+    pub fn id_of(&self, seq: Seq) -> Result<EventId> {
+        let sql = "SELECT epoch FROM epochs WHERE topic = ? AND first <= ? ORDER BY first DESC LIMIT 1";
+        Ok(Epoch(self.db.prepare_cached(sql)?.query_row((self.log.id, seq), |row| row.get(0))?).ids().of(seq))
+    }
+
+    /// `None` at the end.
+    pub fn published_at(&mut self, seq: Seq) -> Result<Option<Timestamp>> {
+        (seq < self.head.end.seq).then(|| Ok(self.chunk(seq)?.header.published_at)).transpose()
+    }
+
+    pub fn mark(&mut self, seq: Seq) -> Result<Mark> {
+        if seq >= self.head.end.seq {
+            return Ok(self.head.end);
+        }
+        self.chunk(seq)?.marks().find(|mark| mark.seq == seq).ok_or_else(|| self.missing(seq))
+    }
+
+    /// The first event published at or after `time`, or the end.
+    pub fn first_at_or_after(&self, time: Timestamp) -> Result<Seq> {
+        self.first_chunk_where(|_, published_at| published_at >= time)
+    }
+
+    /// The first event from which the bodies up to the end total at most `bytes`.
+    pub fn first_within(&mut self, bytes: u64) -> Result<Seq> {
+        let least = self.head.end.bytes.saturating_sub(bytes);
+        let boundary = self.first_chunk_where(|bytes_before, _| bytes_before >= least)?;
+        if boundary == self.head.first.seq {
+            return Ok(boundary);
+        }
+        let within = self.chunk(boundary - 1)?.marks().find(|mark| mark.bytes >= least);
+        Ok(within.map_or(boundary, |mark| mark.seq.max(self.head.first.seq)))
+    }
+
+    /// Fails unless the chunks reach exactly as far as the head says.
+    pub fn check_ends(&mut self) -> Result<()> {
+        let Head { first, end, .. } = self.head;
+        let mut last = self.db.prepare_cached("SELECT max(first) FROM chunks WHERE topic = ?")?;
+        let last: Option<Seq> = last.query_row([self.log.id], |row| row.get(0))?;
+        let agrees = first == end || (self.mark(first.seq)? == first && self.chunk(end.seq - 1)?.header.end == end);
+        if !agrees || last >= Some(end.seq) {
+            return Err(damaged(format!("the events of the topic {} do not match its count", self.log.name)));
+        }
+        Ok(())
+    }
+
+    /// Bisects with the chunks' columns. Bytes and times only ever rise, so they need no index of their own.
+    fn first_chunk_where(&self, is_past: impl Fn(u64, Timestamp) -> bool) -> Result<Seq> {
+        let mut select = self.db.prepare_cached(
+            "SELECT first, bytes_before, published_at FROM chunks WHERE topic = ? AND first <= ?
+             ORDER BY first DESC LIMIT 1",
+        )?;
+        let (mut low, mut high) = (self.head.first.seq, self.head.end.seq);
+        while low < high {
+            let middle = low.midpoint(high);
+            let found = select.query_row((self.log.id, middle), |row| row.try_into()).optional()?;
+            let (first, bytes_before, micros): (Seq, u64, i64) = found.ok_or_else(|| self.missing(middle))?;
+            if is_past(bytes_before, Timestamp::from_micros(micros)) {
+                high = first.max(low);
+            } else {
+                low = middle + 1;
+            }
+        }
+        Ok(low)
+    }
+
+    fn chunk(&mut self, seq: Seq) -> Result<Arc<Chunk>> {
+        let known = self.last.take().filter(|chunk| chunk.holds(seq)).or_else(|| self.cache?.get(self.log.id, seq));
+        let chunk = known.map_or_else(|| self.load(seq), Ok)?;
+        Ok(Arc::clone(self.last.insert(chunk)))
+    }
+
+    fn load(&self, seq: Seq) -> Result<Arc<Chunk>> {
+        let sql = "SELECT data FROM chunks WHERE topic = ? AND first <= ? ORDER BY first DESC LIMIT 1";
+        let data = self.db.prepare_cached(sql)?.query_row((self.log.id, seq), |row| row.get(0)).optional()?;
+        let chunk = Chunk::parse(data.ok_or_else(|| self.missing(seq))?)
+            .ok_or_else(|| damaged(format!("event {seq} of the topic {} fails its checksum", self.log.name)))?;
+        if chunk.header.topic != self.log.id || !chunk.holds(seq) {
+            return Err(self.missing(seq));
+        }
+        let chunk = Arc::new(chunk);
+        if let Some(cache) = self.cache {
+            cache.insert(Arc::clone(&chunk));
+        }
+        Ok(chunk)
+    }
+
+    fn missing(&self, seq: Seq) -> Error {
+        if seq < self.head.first.seq {
+            return Error::NotFound(format!("the topic {} no longer holds event {seq}", self.log.name));
+        }
+        damaged(format!("event {seq} of the topic {} is missing", self.log.name))
+    }
+}

@@ -1,0 +1,196 @@
+//! What a transaction has done to a log so far. Nothing in memory shows it until the commit.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use forebay_core::event::{NewEvent, Published};
+use forebay_core::feed::Seq;
+use forebay_core::order::partition_of;
+use forebay_core::time::Timestamp;
+use rusqlite::{Connection, OptionalExtension};
+
+use super::chunk::{Chunk, Draft, Header};
+use super::id::{Epoch, Ids};
+use super::{Cache, Head, Log, Reader};
+use crate::codec::Content;
+use crate::embedded::schema::to_checked;
+use crate::{Result, clock};
+
+/// The most rows that one slice of tidying deletes.
+const SLICE_ROWS: usize = 1000;
+
+pub struct Staged<'a> {
+    pub head: Head,
+    log: Arc<Log>,
+    db: &'a Connection,
+    ids: Ids,
+    /// The time of every event in this commit.
+    now: Timestamp,
+    draft: Option<Draft>,
+    /// The last chunks written, for the cache.
+    written: VecDeque<Chunk>,
+    written_bytes: usize,
+}
+
+impl<'a> Staged<'a> {
+    pub fn new(log: Arc<Log>, db: &'a Connection) -> Self {
+        let (head, ids) = (log.head(), log.epoch.ids());
+        let now = clock::now().max(head.last_at);
+        Self { head, log, db, ids, now, draft: None, written: VecDeque::new(), written_bytes: 0 }
+    }
+
+    pub fn reader(&mut self) -> Result<Reader<'_>> {
+        self.finish_chunk()?;
+        Ok(self.log.reader(self.db, self.head))
+    }
+
+    pub fn append(&mut self, event: &NewEvent) -> Result<Published> {
+        if let Some(key) = &event.idempotency_key
+            && let Some(first) = self.claim_key(key)?
+        {
+            return Ok(first);
+        }
+        let seq = self.head.end.seq;
+        let content = Content {
+            partition: self.partition_for(event),
+            key: event.key.as_deref(),
+            content_type: event.content_type.as_deref(),
+            attributes: &event.attributes,
+            deliver_at: event.delay.filter(|delay| !delay.is_zero()).map(|delay| self.now + delay),
+            body: &event.body,
+        };
+        let mut draft = match self.draft.take_if(|draft| draft.has_room_for(&content)) {
+            Some(draft) => draft,
+            None => self.begin_chunk()?,
+        };
+        self.head.end = draft.push(&content);
+        self.draft = Some(draft);
+        if content.deliver_at.is_some() {
+            self.head.last_delayed = seq;
+        }
+        Ok(Published { id: self.ids.of(seq), duplicate: false })
+    }
+
+    /// Chunks record the count in force, so the one in hand ends here.
+    pub fn set_partitions(&mut self, partitions: u32) -> Result<()> {
+        self.finish_chunk()?;
+        self.head.partitions = partitions;
+        Ok(())
+    }
+
+    /// Lets go of the events before `point`; [`Self::sweep`] frees their space.
+    pub fn trim_to(&mut self, point: Seq) -> Result<()> {
+        if point > self.head.first.seq {
+            let mut reader = self.reader()?;
+            (self.head.first, self.head.first_at) = (reader.mark(point)?, reader.published_at(point)?);
+            self.head.unswept = true;
+        }
+        Ok(())
+    }
+
+    /// Deletes chunks that hold only trimmed events, about `bytes_max` of them at most.
+    pub fn sweep(&mut self, bytes_max: usize) -> Result<()> {
+        self.finish_chunk()?;
+        // The last chunk that starts at or before `first` holds that event, if there is one.
+        let mut select = self.db.prepare_cached(
+            "SELECT first, length(data) FROM chunks WHERE topic = ?1
+             AND first < iif(?3, ?2, (SELECT max(first) FROM chunks WHERE topic = ?1 AND first <= ?2)) ORDER BY first",
+        )?;
+        let is_empty = self.head.events() == 0;
+        let (mut through, mut bytes) = (0, 0);
+        self.head.unswept = false;
+        for (count, chunk) in
+            select.query_map((self.log.id, self.head.first.seq, is_empty), |row| row.try_into())?.enumerate()
+        {
+            let (first, length): (Seq, usize) = chunk?;
+            if count >= SLICE_ROWS || bytes >= bytes_max {
+                self.head.unswept = true;
+                break;
+            }
+            (through, bytes) = (first, bytes + length);
+        }
+        self.db.prepare_cached("DELETE FROM chunks WHERE topic = ? AND first <= ?")?.execute((self.log.id, through))?;
+        Ok(())
+    }
+
+    /// Deletes a slice of the idempotency keys that were claimed at or before `until`.
+    pub fn expire_keys(&mut self, until: Timestamp) -> Result<()> {
+        let delete = "DELETE FROM idempotency_keys WHERE topic = ?1 AND key IN
+            (SELECT key FROM idempotency_keys INDEXED BY idempotency_keys_by_age WHERE topic = ?1 AND at <= ?2 LIMIT ?3)";
+        self.db.prepare_cached(delete)?.execute((self.log.id, until.as_micros(), SLICE_ROWS))?;
+        let mut oldest = self.db.prepare_cached("SELECT min(at) FROM idempotency_keys WHERE topic = ?")?;
+        let oldest: Option<i64> = oldest.query_row([self.log.id], |row| row.get(0))?;
+        self.head.oldest_key = oldest.map(Timestamp::from_micros);
+        Ok(())
+    }
+
+    /// The last step before the commit.
+    pub fn save(&mut self) -> Result<()> {
+        self.finish_chunk()?;
+        let stored = self.log.head();
+        if self.head != stored {
+            let sql = "INSERT INTO topics VALUES (?1, ?2, ?3) ON CONFLICT (id) DO UPDATE SET head = ?3";
+            self.db.prepare_cached(sql)?.execute((self.log.id, &self.log.name, to_checked(&self.head)?))?;
+        }
+        Ok(())
+    }
+
+    /// The first step after it.
+    pub fn publish(self, cache: &Cache) {
+        self.written.into_iter().for_each(|chunk| cache.insert(Arc::new(chunk)));
+        self.log.publish(self.head);
+        self.log.note_change();
+    }
+
+    fn partition_for(&mut self, event: &NewEvent) -> u32 {
+        if let Some(key) = &event.key {
+            return partition_of(key, self.head.partitions);
+        }
+        let partition = self.head.turn % self.head.partitions.max(1);
+        self.head.turn = partition + 1;
+        partition
+    }
+
+    /// Gives the key to the next event, unless an earlier one still has it.
+    fn claim_key(&mut self, key: &str) -> Result<Option<Published>> {
+        let expired = self.log.rules().dedup_window.map_or(Timestamp::MIN, |window| self.now - window);
+        let sql = "SELECT epoch, seq FROM idempotency_keys WHERE topic = ? AND key = ? AND at > ? AND seq >= ?";
+        let live = (self.log.id, key, expired.as_micros(), self.head.origin);
+        if let Some((epoch, seq)) = self.db.prepare_cached(sql)?.query_row(live, |row| row.try_into()).optional()? {
+            return Ok(Some(Published { id: Epoch(epoch).ids().of(seq), duplicate: true }));
+        }
+        let claim = (self.log.id, key, self.now.as_micros(), self.head.end.seq, self.log.epoch.0);
+        self.db.prepare_cached("INSERT OR REPLACE INTO idempotency_keys VALUES (?, ?, ?, ?, ?)")?.execute(claim)?;
+        self.head.oldest_key.get_or_insert(self.now);
+        Ok(None)
+    }
+
+    fn begin_chunk(&mut self) -> Result<Draft> {
+        self.finish_chunk()?;
+        let (topic, epoch, head) = (self.log.id, self.log.epoch, &mut self.head);
+        if std::mem::replace(&mut head.epoch, epoch) != epoch {
+            self.db.prepare_cached("INSERT INTO epochs VALUES (?, ?, ?)")?.execute((topic, head.end.seq, epoch.0))?;
+        }
+        head.last_at = self.now;
+        head.first_at.get_or_insert(self.now);
+        let (partitions, start) = (head.partitions, head.end);
+        Ok(Draft::new(Header { topic, epoch, partitions, published_at: self.now, start, end: start }))
+    }
+
+    fn finish_chunk(&mut self) -> Result<()> {
+        let Some(chunk) = self.draft.take().map(Draft::finish) else { return Ok(()) };
+        let Header { topic, start, published_at, .. } = chunk.header;
+        let row = (topic, start.seq, start.bytes, published_at.as_micros(), &chunk.data);
+        self.db.prepare_cached("INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, ?)")?.execute(row)?;
+        if self.log.extent.receiver_count() > 0 {
+            self.written_bytes += Cache::cost(&chunk);
+            self.written.push_back(chunk);
+        }
+        while self.written_bytes > Cache::BYTES_MAX / 2
+            && let Some(oldest) = self.written.pop_front()
+        {
+            self.written_bytes -= Cache::cost(&oldest);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,83 @@
+//! What the store's threads and handles have in common.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::directory::Directory;
+use super::log::{Cache, Log};
+use super::room::Room;
+use crate::{Error, Result};
+
+pub struct Shared {
+    pub directory: Directory,
+    pub room: Room,
+    pub cache: Cache,
+    pub logs: Mutex<HashMap<String, Arc<Log>>>,
+    /// Held through each transaction, and by the checkpointer when it needs the write-ahead log to stand still.
+    pub write_turn: Mutex<()>,
+    /// A commit since the last sync was not synced.
+    pub unsynced: AtomicBool,
+    /// The `abandoned` table may have rows.
+    pub has_abandoned: AtomicBool,
+    last_log_id: AtomicI64,
+    problem: OnceLock<String>,
+    halt: OnceLock<Error>,
+}
+
+impl Shared {
+    pub fn new(directory: Directory, logs: Vec<Arc<Log>>) -> Self {
+        Self {
+            room: Room::new(directory.clone()),
+            directory,
+            cache: Cache::default(),
+            last_log_id: logs.iter().map(|log| log.id).max().unwrap_or(0).into(),
+            logs: Mutex::new(logs.into_iter().map(|log| (log.name.clone(), log)).collect()),
+            write_turn: Mutex::default(),
+            unsynced: false.into(),
+            has_abandoned: true.into(),
+            problem: OnceLock::new(),
+            halt: OnceLock::new(),
+        }
+    }
+
+    pub fn next_log_id(&self) -> i64 {
+        self.last_log_id.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    pub fn all_logs(&self) -> Vec<Arc<Log>> {
+        self.logs.lock().values().cloned().collect()
+    }
+
+    /// The first failure of the file. It lasts until the store is opened again.
+    pub fn problem(&self) -> Option<String> {
+        self.problem.get().cloned()
+    }
+
+    /// Every error on its way out of the store passes here.
+    pub fn observe(&self, error: &Error) {
+        match error {
+            Error::Full(_) => self.room.run_out(),
+            Error::Store(message) if self.problem.set(message.clone()).is_ok() => tracing::error!("{message}"),
+            _ => {}
+        }
+    }
+
+    /// After a failed sync nobody knows what the disk holds, and a later sync would not say. So writing ends.
+    pub fn observe_sync(&self, error: &Error) {
+        self.observe(error);
+        if matches!(error, Error::Store(_)) && self.halt.set(error.clone()).is_ok() {
+            self.all_logs().iter().for_each(|log| log.wake_feeds());
+        }
+    }
+
+    pub fn check_not_halted(&self) -> Result<()> {
+        self.halt.get().cloned().map_or(Ok(()), Err)
+    }
+}
+
+pub fn closed() -> Error {
+    Error::Unavailable("the store is closed".into())
+}

@@ -1,0 +1,258 @@
+//! The one thread that writes. It commits whatever has queued up, so concurrent callers share a sync.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, mpsc as std_mpsc};
+
+use parking_lot::MutexGuard;
+use rusqlite::Connection;
+use tokio::sync::{mpsc, oneshot};
+
+use super::checkpoint;
+use super::log::{Log, Staged};
+use super::schema::next_serial;
+use super::shared::{Shared, closed};
+use crate::sqlite::disk_full;
+use crate::{Error, Result};
+
+/// Callers wait for a place beyond this.
+const QUEUE_MAX: usize = 4096;
+/// A commit takes no further job once it has this much to write.
+pub const COMMIT_BYTES_MAX: usize = 8 * 1024 * 1024;
+
+/// What a job asks of its commit.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub sync: bool,
+    /// Roughly what it writes.
+    pub bytes: usize,
+}
+
+impl Cost {
+    pub const SYNCED: Self = Self { sync: true, bytes: 0 };
+}
+
+pub struct Transaction<'a> {
+    pub db: &'a Connection,
+    shared: &'a Shared,
+    logs: BTreeMap<i64, Staged<'a>>,
+    wal_bytes: u64,
+    allowance: Option<u64>,
+    abandons: bool,
+}
+
+impl<'a> Transaction<'a> {
+    pub fn log(&mut self, log: &Arc<Log>) -> &mut Staged<'a> {
+        self.logs.entry(log.id).or_insert_with(|| Staged::new(Arc::clone(log), self.db))
+    }
+
+    /// Claims disk space for new events.
+    pub fn admit(&mut self, bytes: usize) -> Result<()> {
+        let room = &self.shared.room;
+        let allowance = self.allowance.get_or_insert_with(|| room.allowance(self.wal_bytes));
+        match allowance.checked_sub(bytes as u64) {
+            _ if room.is_full() => return Err(disk_full()),
+            Some(left) => *allowance = left,
+            None => {
+                room.run_out();
+                return Err(disk_full());
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves the rows of a feed or shelf to the janitor, since there may be millions.
+    pub fn abandon(&mut self, owner: i64) -> Result<()> {
+        self.db.prepare_cached("INSERT INTO abandoned VALUES (?)")?.execute([owner])?;
+        self.abandons = true;
+        Ok(())
+    }
+}
+
+trait Job: Send {
+    fn run(&mut self, transaction: &mut Transaction<'_>) -> Result<()>;
+    fn answer(self: Box<Self>, commit: Result<()>);
+}
+
+struct Call<F, T> {
+    work: F,
+    output: Option<T>,
+    reply: oneshot::Sender<Result<T>>,
+}
+
+impl<F: Fn(&mut Transaction<'_>) -> Result<T> + Send, T: Send> Job for Call<F, T> {
+    fn run(&mut self, transaction: &mut Transaction<'_>) -> Result<()> {
+        self.output = Some((self.work)(transaction)?);
+        Ok(())
+    }
+
+    fn answer(self: Box<Self>, commit: Result<()>) {
+        let Self { output, reply, .. } = *self;
+        _ = reply.send(commit.and_then(|()| output.ok_or_else(closed)));
+    }
+}
+
+type Queued = (Cost, Box<dyn Job>);
+
+/// A job runs again if another in its commit fails, so it changes nothing but its transaction.
+pub trait Work<T>: Fn(&mut Transaction<'_>) -> Result<T> + Send + 'static {}
+
+impl<T, F: Fn(&mut Transaction<'_>) -> Result<T> + Send + 'static> Work<T> for F {}
+
+#[derive(Clone)]
+pub struct Writer(mpsc::Sender<Option<Queued>>);
+
+/// The outcome of a job that has been queued.
+pub struct Receipt<T>(oneshot::Receiver<Result<T>>);
+
+impl<T> Receipt<T> {
+    pub fn wait(self) -> Result<T> {
+        self.0.blocking_recv().map_err(|_| closed())?
+    }
+}
+
+fn call<T: Send + 'static>(cost: Cost, work: impl Work<T>) -> (Queued, Receipt<T>) {
+    let (reply, outcome) = oneshot::channel();
+    ((cost, Box::new(Call { work, output: None, reply })), Receipt(outcome))
+}
+
+impl Writer {
+    /// The handle, and what its thread is to run, which gives the connection back when it stops.
+    pub fn new(
+        db: Connection,
+        shared: Arc<Shared>,
+        checkpoint: std_mpsc::SyncSender<()>,
+    ) -> (Self, impl FnOnce() -> Connection) {
+        let (sender, queue) = mpsc::channel(QUEUE_MAX);
+        (Self(sender), move || Committer { db, shared, checkpoint, syncing: true, wal_bytes: 0 }.run(queue))
+    }
+
+    /// Returns once the job is committed.
+    pub async fn write<T: Send + 'static>(
+        &self,
+        cost: Cost,
+        work: impl Fn(&mut Transaction<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (job, receipt) = call(cost, work);
+        self.0.send(Some(job)).await.map_err(|_| closed())?;
+        receipt.0.await.map_err(|_| closed())?
+    }
+
+    /// For the store's own threads.
+    pub fn submit<T: Send + 'static>(
+        &self,
+        cost: Cost,
+        work: impl Fn(&mut Transaction<'_>) -> Result<T> + Send + 'static,
+    ) -> Receipt<T> {
+        let (job, receipt) = call(cost, work);
+        _ = self.0.blocking_send(Some(job));
+        receipt
+    }
+
+    /// Ends the thread after the jobs queued so far. For the store's own threads.
+    pub fn stop(&self) {
+        _ = self.0.blocking_send(None);
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.0.is_closed()
+    }
+}
+
+struct Committer {
+    db: Connection,
+    shared: Arc<Shared>,
+    checkpoint: std_mpsc::SyncSender<()>,
+    /// Whether the connection is set to sync its commits.
+    syncing: bool,
+    wal_bytes: u64,
+}
+
+impl Committer {
+    fn run(mut self, mut queue: mpsc::Receiver<Option<Queued>>) -> Connection {
+        let mut stopping = false;
+        while !stopping && let Some(Some(first)) = queue.blocking_recv() {
+            let mut bytes = first.0.bytes;
+            let mut jobs = vec![first];
+            while bytes < COMMIT_BYTES_MAX
+                && jobs.len() < QUEUE_MAX
+                && let Ok(next) = queue.try_recv()
+            {
+                let Some(job) = next else {
+                    stopping = true;
+                    break;
+                };
+                bytes += job.0.bytes;
+                jobs.push(job);
+            }
+            self.settle(jobs);
+            self.watch_wal();
+        }
+        self.db
+    }
+
+    /// Commits the jobs together if it can, and otherwise by halves, so that a bad one fails alone.
+    fn settle(&mut self, mut jobs: Vec<Queued>) {
+        let mut outcome = self.attempt(&mut jobs);
+        if matches!(outcome, Err(Error::Full(_))) {
+            // That released the ballast, and publishes now step aside.
+            outcome = self.attempt(&mut jobs);
+        }
+        if outcome.is_err() && jobs.len() > 1 {
+            let later = jobs.split_off(jobs.len() / 2);
+            self.settle(jobs);
+            self.settle(later);
+        } else {
+            jobs.into_iter().for_each(|(_, job)| job.answer(outcome.clone()));
+        }
+    }
+
+    fn attempt(&mut self, jobs: &mut [Queued]) -> Result<()> {
+        let shared = Arc::clone(&self.shared);
+        let turn = shared.write_turn.lock();
+        shared.check_not_halted()?;
+        let outcome = self.commit(jobs).inspect_err(|error| shared.observe(error));
+        if !self.db.is_autocommit() {
+            _ = self.execute("ROLLBACK").inspect_err(|error| shared.observe_sync(error));
+        }
+        MutexGuard::unlock_fair(turn);
+        outcome
+    }
+
+    fn commit(&mut self, jobs: &mut [Queued]) -> Result<()> {
+        let sync = jobs.iter().any(|(cost, _)| cost.sync);
+        if sync != self.syncing {
+            self.db.pragma_update(None, "synchronous", if sync { "FULL" } else { "NORMAL" })?;
+            self.syncing = sync;
+        }
+        let (db, shared, wal_bytes) = (&self.db, &*self.shared, self.wal_bytes);
+        self.execute("BEGIN IMMEDIATE")?;
+        let changes_before = db.total_changes();
+        let mut transaction =
+            Transaction { db, shared, logs: BTreeMap::new(), wal_bytes, allowance: None, abandons: false };
+        jobs.iter_mut().try_for_each(|(_, job)| job.run(&mut transaction))?;
+        transaction.logs.values_mut().try_for_each(Staged::save)?;
+        if sync && shared.unsynced.load(Ordering::Relaxed) && db.total_changes() == changes_before {
+            // SQLite does not sync a commit that writes nothing.
+            next_serial(db)?;
+        }
+        self.execute("COMMIT").inspect_err(|error| shared.observe_sync(error))?;
+        shared.unsynced.store(!sync, Ordering::Relaxed);
+        shared.has_abandoned.fetch_or(transaction.abandons, Ordering::Relaxed);
+        transaction.logs.into_values().for_each(|staged| staged.publish(&shared.cache));
+        Ok(())
+    }
+
+    fn execute(&self, sql: &str) -> Result<()> {
+        self.db.prepare_cached(sql)?.execute([])?;
+        Ok(())
+    }
+
+    fn watch_wal(&mut self) {
+        let Ok(wal) = checkpoint::run(&self.db, "NOOP") else { return };
+        self.wal_bytes = wal.uncopied_bytes;
+        if wal.bytes > self.shared.room.wal_bytes_max() {
+            _ = self.checkpoint.try_send(());
+        }
+    }
+}
