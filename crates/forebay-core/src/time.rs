@@ -21,6 +21,10 @@ impl Timestamp {
         Self(micros.clamp(Self::MIN.0, Self::MAX.0))
     }
 
+    pub const fn from_seconds(seconds: u32) -> Self {
+        Self(seconds as i64 * 1_000_000)
+    }
+
     pub fn from_millis(millis: i64) -> Self {
         Self::from_micros(millis.saturating_mul(1000))
     }

@@ -10,6 +10,7 @@ mod dlq;
 mod doctor;
 mod error;
 mod interrupt;
+mod lab;
 mod logging;
 mod output;
 mod publish;
@@ -65,6 +66,8 @@ enum Command {
     Doctor(doctor::DoctorArgs),
     /// Wait until a topic has had an event; exit 1 at the time-out
     Wait(wait::WaitArgs),
+    /// Try settings and faults on the real dispatcher, on a simulated clock
+    Lab(lab::LabArgs),
     /// Copy a running server's embedded store to a file
     Backup(backup::BackupArgs),
     /// Print a shell's completion script
@@ -84,6 +87,7 @@ async fn run(command: Command) -> CommandResult {
         Command::Dlq(args) => dlq::cmd_dlq(args).await,
         Command::Doctor(args) => doctor::cmd_doctor(args).await,
         Command::Wait(args) => wait::cmd_wait(args).await,
+        Command::Lab(args) => lab::cmd_lab(args).await,
         Command::Backup(args) => backup::cmd_backup(args).await,
         Command::Completions(args) => completions::cmd_completions(args),
     }

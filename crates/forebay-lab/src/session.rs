@@ -1,0 +1,231 @@
+//! A conversation: commands change the scenario, which is run again when someone asks what happens.
+
+use std::time::Duration;
+
+use forebay_core::diagnosis::words::{count, counted, seconds};
+use forebay_core::diagnosis::{Advice, Severity};
+use forebay_core::settings::{parse_duration, show_duration};
+use serde_json::Value;
+
+use crate::command::{self, Command, Setting};
+use crate::run::{Outcome, run};
+use crate::scenario::{EVENTS_MAX, Scenario, Section};
+use crate::{LabError, text};
+
+const FIX_ROUNDS_MAX: usize = 6;
+const UNDO_MAX: usize = 100;
+
+pub struct Session {
+    first: Scenario,
+    scenario: Scenario,
+    earlier: Vec<Scenario>,
+    seed: u64,
+    /// Of the present scenario, once it has been run.
+    outcome: Option<Outcome>,
+    /// How many more events may be simulated.
+    budget: u64,
+}
+
+impl Session {
+    pub fn new(scenario: Scenario, seed: u64) -> Self {
+        Self { first: scenario.clone(), scenario, earlier: Vec::new(), seed, outcome: None, budget: u64::MAX }
+    }
+
+    /// Bounds the work of the whole session, for one that nobody can interrupt.
+    pub(crate) fn bounded(self) -> Self {
+        Self { budget: 10 * EVENTS_MAX, ..self }
+    }
+
+    pub fn scenario(&self) -> &Scenario {
+        &self.scenario
+    }
+
+    /// What happens with the present settings.
+    pub fn outcome(&mut self) -> Result<&Outcome, LabError> {
+        let outcome = match self.outcome.take() {
+            Some(outcome) => outcome,
+            None => self.run(&self.scenario.clone())?,
+        };
+        Ok(self.outcome.insert(outcome))
+    }
+
+    fn run(&mut self, scenario: &Scenario) -> Result<Outcome, LabError> {
+        let plan = scenario.plan()?;
+        let spent =
+            || LabError(format!("these commands simulate more than the limit of {} events", count(10 * EVENTS_MAX)));
+        self.budget = self.budget.checked_sub(plan.events()).ok_or_else(spent)?;
+        run(&plan, self.seed)
+    }
+
+    /// Carries out one command and gives the reply. After an error nothing has changed.
+    pub fn say(&mut self, command: &str) -> Result<String, LabError> {
+        let mut next = self.scenario.clone();
+        let reply = match command::parse(command)? {
+            Command::Help => return Ok(command::help()),
+            Command::Show => return Ok(text::settings(&self.scenario)),
+            Command::WhatBroke => return Ok(text::findings(self.outcome()?)),
+            Command::FixIt => return self.fix(),
+            Command::Undo => return Ok(self.undo().into()),
+            Command::Reset => {
+                next = self.first.clone();
+                "Back at the start.".into()
+            }
+            Command::Set(setting, value) => change(&mut next, setting, |_| Some(value))?,
+            Command::Scale(setting, factor) => change(&mut next, setting, |old| scaled(old, factor))?,
+            Command::Add(setting, more) => {
+                change(&mut next, setting, |old| Some(command::number(old.as_f64()? + more)))?
+            }
+            Command::AddIncident(incident) => {
+                next.incidents.push(incident);
+                format!("Incidents: {}.", text::incidents(&next.plan()?))
+            }
+            Command::RemoveIncidents(kind) => {
+                let written =
+                    |incident: &forebay_core::settings::Table| incident.get("kind")?.as_str().map(str::to_lowercase);
+                next.incidents.retain(|incident| written(incident).as_deref() != Some(kind));
+                format!("Incidents: {}.", text::incidents(&next.plan()?))
+            }
+        };
+        self.adopt(next, None);
+        Ok(reply)
+    }
+
+    fn adopt(&mut self, next: Scenario, outcome: Option<Outcome>) {
+        if next != self.scenario {
+            self.earlier.drain(..self.earlier.len().saturating_sub(UNDO_MAX));
+            self.earlier.push(std::mem::replace(&mut self.scenario, next));
+            self.outcome = outcome;
+        }
+    }
+
+    fn undo(&mut self) -> &'static str {
+        let Some(earlier) = self.earlier.pop() else { return "There is nothing to undo." };
+        (self.scenario, self.outcome) = (earlier, None);
+        "Undone."
+    }
+
+    /// Applies the findings' advice and runs again, for as long as there is advice and it does no harm.
+    fn fix(&mut self) -> Result<String, LabError> {
+        let (mut scenario, mut outcome, mut lines) = (self.scenario.clone(), self.outcome()?.clone(), Vec::new());
+        for _ in 0..FIX_ROUNDS_MAX {
+            let (next, changes) = advised(&scenario, &outcome);
+            if changes.is_empty() {
+                break;
+            }
+            let result = self.run(&next)?;
+            if result.ledger.lost > outcome.ledger.lost {
+                lines.push(format!("Tried and took back, since more was lost: {}", changes.join(" ")));
+                break;
+            }
+            lines.extend(changes);
+            (scenario, outcome) = (next, result);
+            if outcome.is_healthy() {
+                break;
+            }
+        }
+        lines.push(verdict(&outcome, lines.is_empty()));
+        self.adopt(scenario, Some(outcome));
+        Ok(lines.join("\n"))
+    }
+
+    /// Commands worth trying next.
+    pub fn suggestions(&mut self) -> Result<Vec<String>, LabError> {
+        let plan = self.scenario.plan()?;
+        let outcome = self.outcome()?;
+        let by_partition = plan.subscription.settings.order_by == forebay_core::order::OrderBy::Partition;
+        let (troubled, capped) = (!outcome.is_healthy(), by_partition && outcome.consumers > outcome.partitions);
+        let crowded = plan.consumer.capacity.is_some() && !plan.subscription.settings.adaptive;
+        let calm = !troubled && plan.incidents.is_empty();
+        let ideas = [
+            (troubled, "what broke?"),
+            (troubled, "fix it"),
+            (crowded, "turn adaptive on"),
+            (capped, "double the partitions"),
+            (by_partition && (capped || !plan.incidents.is_empty()), "order by key"),
+            (!capped && !crowded && outcome.capacity < outcome.rate * 1.5, "double the consumers"),
+            (calm, "add a poison event"),
+            (calm, "take the consumers down for 20s"),
+            (!troubled && plan.events() * 2 <= EVENTS_MAX, "double the rate"),
+        ];
+        Ok(ideas.into_iter().filter(|(fits, _)| *fits).map(|(_, idea)| idea.to_owned()).take(4).collect())
+    }
+}
+
+/// Gives a setting the value that `to` makes of its present one, and says what changed.
+fn change(
+    scenario: &mut Scenario,
+    setting: Setting,
+    to: impl FnOnce(&Value) -> Option<Value>,
+) -> Result<String, LabError> {
+    let (section, key) = match setting {
+        Setting::Key(section, key) => (section, key),
+        Setting::Consumers if scenario.plan()?.consumer.pullers.is_some() => (Section::Consumer, "pullers"),
+        Setting::Consumers => (Section::Subscription, "concurrency"),
+    };
+    let old = scenario.value(section, key)?;
+    let new = to(&old)
+        .ok_or_else(|| LabError(format!("{key} is {}, which is no amount; set it instead", text::value(&old))))?;
+    let mut changed = scenario.clone();
+    changed.table_mut(section).insert(key.into(), new);
+    let new = changed.value(section, key)?;
+    if new == old {
+        return Ok(format!("{key} is already {}.", text::value(&old)));
+    }
+    *scenario = changed;
+    Ok(format!("Changed {key} from {} to {}.", text::value(&old), text::value(&new)))
+}
+
+fn scaled(value: &Value, factor: f64) -> Option<Value> {
+    match value {
+        Value::Number(whole) if !whole.is_f64() => Some(command::number((whole.as_f64()? * factor).ceil())),
+        Value::Number(amount) => Some(command::number(amount.as_f64()? * factor)),
+        _ => Some(show_duration(parse_duration(value.as_str()?).ok()?.mul_f64(factor)).into()),
+    }
+}
+
+/// The scenario with the advice of the earliest finding that has any to follow, and a sentence for each change.
+/// Later findings are mostly that one's consequences, and are heard again in the next run.
+fn advised(scenario: &Scenario, outcome: &Outcome) -> (Scenario, Vec<String>) {
+    let mut findings: Vec<_> = outcome.findings.iter().map(|found| &found.finding).collect();
+    findings.sort_by_key(|finding| finding.severity == Severity::Info);
+    let mut next = scenario.clone();
+    for finding in findings {
+        let follow = |advice: &Advice| {
+            let (before, (section, key, value)) = (next.clone(), step(advice));
+            let sentence =
+                change(&mut next, Setting::Key(section, key), |_| Some(value)).ok().filter(|_| next != before)?;
+            Some(format!("{}: {} {sentence}", finding.code, finding.why))
+        };
+        let changes: Vec<String> = finding.advice.iter().filter_map(follow).collect();
+        if !changes.is_empty() {
+            return (next, changes);
+        }
+    }
+    (next, Vec::new())
+}
+
+fn step(advice: &Advice) -> (Section, &'static str, Value) {
+    match advice {
+        Advice::Subscription { key, value } => (Section::Subscription, key, value.clone()),
+        Advice::Topic { key, value } => (Section::Topic, key, value.clone()),
+        Advice::Park(_) => (Section::Run, "park_poison", true.into()),
+        Advice::FasterHandler(time) => {
+            let time = Duration::from_micros(time.as_micros() as u64);
+            (Section::Consumer, "handler_time", show_duration(time).into())
+        }
+    }
+}
+
+fn verdict(outcome: &Outcome, changed_nothing: bool) -> String {
+    let serious = outcome.findings.iter().filter(|found| found.finding.severity != Severity::Info);
+    let left: Vec<String> = serious.map(|found| format!("\n  {}: {}", found.finding.code, found.finding.fix)).collect();
+    let losses = match outcome.first_loss_seconds {
+        Some(first) => format!("It still loses {}, from {} on.", counted(outcome.ledger.lost, "event"), seconds(first)),
+        None => "Nothing is lost.".into(),
+    };
+    match (outcome.is_healthy(), changed_nothing) {
+        (true, true) => "There is nothing to fix.".into(),
+        (true, false) => "The run is healthy now.".into(),
+        (false, _) => format!("{losses} No setting that the findings name mends the rest:{}", left.concat()),
+    }
+}
