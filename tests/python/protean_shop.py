@@ -1,6 +1,6 @@
 """A small Protean application: `protean_shop.py NAME ORDERS STEPS`, run in the folder of its domain.toml.
 
-It raises STEPS events for each order, relays them to Redis, and prints `handled ORDER STEP` for each that its handler takes.
+It raises STEPS events for each order and relays them to Redis. Its handler prints `handled ORDER STEP` for each.
 SEQUENTIAL=1 orders the handler by order, and DIE_AT=N ends the process in the middle of its Nth event.
 """
 

@@ -118,7 +118,7 @@ fn each<T, V: Into<Value>>(items: &BTreeMap<String, T>, show: impl Fn(&T) -> V) 
     items.iter().map(|(name, item)| (name.clone(), show(item).into())).collect()
 }
 
-fn names<'a, S>(keys: &'a [Key<S>]) -> impl Iterator<Item = &'a str> {
+fn names<S>(keys: &[Key<S>]) -> impl Iterator<Item = &str> {
     keys.iter().map(|key| key.name)
 }
 
