@@ -4,6 +4,7 @@
 //! does the same one command at a time. The same input and seed give the same report.
 
 mod command;
+pub mod faults;
 mod run;
 pub mod scenario;
 mod session;

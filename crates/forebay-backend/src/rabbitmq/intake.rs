@@ -132,7 +132,8 @@ impl Intake {
         });
         if starting {
             let (mut level, deadline) = (self.level(), tokio::time::Instant::now() + FILL_PATIENCE);
-            while self.inspect(Window::is_filling) && tokio::time::timeout_at(deadline, level.changed()).await.is_ok() {}
+            while self.inspect(Window::is_filling) && tokio::time::timeout_at(deadline, level.changed()).await.is_ok() {
+            }
         }
         self.check()?;
         self.update(|window| window.take(max, max_bytes))
@@ -301,7 +302,9 @@ impl Pump {
         let is_calm = self.intake.last_take.lock().elapsed() > timeout / 100;
         let allowed = timeout.mul_f64(if is_calm { 0.8 } else { 0.9 });
         if self.ages.front().is_some_and(|(_, since)| since.elapsed() > allowed) {
-            return Err(Error::Unavailable("taking unfinished events afresh, ahead of RabbitMQ's consumer_timeout".into()));
+            return Err(Error::Unavailable(
+                "taking unfinished events afresh, ahead of RabbitMQ's consumer_timeout".into(),
+            ));
         }
         Ok(())
     }

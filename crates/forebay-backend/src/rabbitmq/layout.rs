@@ -23,7 +23,9 @@ pub fn name(role: &str, parts: &[&str]) -> ShortString {
 /// What a queue is created as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    Quorum { replicas: Option<u32> },
+    Quorum {
+        replicas: Option<u32>,
+    },
     Classic,
     /// With no arguments, as other programs declare a queue: a declaration with other arguments would fail.
     Plain,

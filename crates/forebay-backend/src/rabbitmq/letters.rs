@@ -89,7 +89,11 @@ impl Letters {
         Ok(found)
     }
 
-    async fn select(&mut self, ids: Option<Vec<EventId>>, mut each: impl FnMut(Incoming) -> Result<()>) -> Result<Scan> {
+    async fn select(
+        &mut self,
+        ids: Option<Vec<EventId>>,
+        mut each: impl FnMut(Incoming) -> Result<()>,
+    ) -> Result<Scan> {
         let ids: Option<HashSet<EventId>> = ids.map(HashSet::from_iter);
         self.read(|delivery| {
             let letter = Incoming::new(delivery);

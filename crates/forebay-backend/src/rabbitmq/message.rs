@@ -321,7 +321,8 @@ mod tests {
     fn what_amqp_cannot_carry_is_refused() {
         let long = "x".repeat(256);
         let plain = || NewEvent::new("");
-        for event in [plain().with_content_type(&long), plain().with_attribute(long, ""), plain().with_attribute("CC", "")]
+        for event in
+            [plain().with_content_type(&long), plain().with_attribute(long, ""), plain().with_attribute("CC", "")]
         {
             assert!(matches!(admit(event), Err(Error::Invalid(_))));
         }

@@ -73,7 +73,8 @@ impl Roster {
     /// The other server that has just said that it owns the subscription.
     pub fn owner(&self, subscription: &str) -> Option<String> {
         let heard = self.heard.lock();
-        let owners = heard.values().filter(|(at, notice)| at.elapsed() < TRUST_TIME && notice.owns.contains(subscription));
+        let owners =
+            heard.values().filter(|(at, notice)| at.elapsed() < TRUST_TIME && notice.owns.contains(subscription));
         owners.max_by_key(|(at, _)| *at).map(|(_, notice)| notice.url.clone())
     }
 

@@ -206,7 +206,8 @@ impl RabbitTopic {
         let drift = match declared {
             Err(fault) if fault.is(PRECONDITION_FAILED) && fault.text.contains(telling) => {
                 let theirs = fault.text.rsplit_once("current is ").map_or("something else", |(_, theirs)| theirs);
-                let theirs = if telling.is_empty() { theirs.trim_matches('\'') } else { "a queue that is not replicated" };
+                let theirs =
+                    if telling.is_empty() { theirs.trim_matches('\'') } else { "a queue that is not replicated" };
                 vec![Drift { key: key.into(), ours: ours.into(), theirs: theirs.into() }]
             }
             Err(fault) if !fault.is(PRECONDITION_FAILED) && !fault.is(ACCESS_REFUSED) => return Err(fault.into()),
@@ -381,7 +382,9 @@ impl Topic for RabbitTopic {
     async fn delete(&self) -> Result<()> {
         self.known.lock().deleted = true;
         let (link, mark) = (self.link(), Mark::of_exchange(&self.address));
-        let Some(unclaimed) = &self.unclaimed else { return Ok(layout::delete_named_queue(link, &self.address).await?) };
+        let Some(unclaimed) = &self.unclaimed else {
+            return Ok(layout::delete_named_queue(link, &self.address).await?);
+        };
         if mark.is_set(link).await? {
             layout::delete_exchange(link, &self.address).await?;
             mark.clear(link).await?;

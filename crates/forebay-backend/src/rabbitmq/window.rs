@@ -132,7 +132,11 @@ impl Window {
 
     pub fn begin_generation(&mut self, prefetch: u16) {
         self.generations.retain(|generation| generation.unacknowledged > 0);
-        self.generations.push(Generation { first_tag: self.last_tag + 1, prefetch: prefetch.into(), unacknowledged: 0 });
+        self.generations.push(Generation {
+            first_tag: self.last_tag + 1,
+            prefetch: prefetch.into(),
+            unacknowledged: 0,
+        });
         self.consuming = true;
     }
 

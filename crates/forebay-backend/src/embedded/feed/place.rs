@@ -38,7 +38,8 @@ pub fn take_up(transaction: &mut Transaction<'_>, log: &Arc<Log>, spec: &FeedSpe
     let (db, head) = (reader.db, reader.head);
     state.fence(db)?;
     for seq in std::mem::take(&mut state.progress.open).iter() {
-        shelve(db, &mut state, &Row::fresh(seq, &reader.event(seq)?))?;
+        // An open event was due, or it would have had a row.
+        shelve(db, &mut state, &Row { timer: false, ..Row::fresh(seq, &reader.event(seq)?) })?;
     }
     let seal = state.progress.seal.unwrap_or(Seal { end: head.end, last_delayed: head.last_delayed });
     state.progress.seal = spec.sealed.then_some(seal);

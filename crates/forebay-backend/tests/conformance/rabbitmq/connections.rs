@@ -65,7 +65,8 @@ async fn a_wrong_password_is_named_without_the_secret() {
 #[tokio::test(flavor = "multi_thread")]
 async fn tls_needs_a_trusted_broker_and_presents_the_client_certificate() {
     let (rig, _) = start().await;
-    let [url, ca, cert, key] = ["URL", "CA", "CERT", "KEY"].map(|part| std::env::var(format!("AMQP_TLS_{part}")).unwrap());
+    let [url, ca, cert, key] =
+        ["URL", "CA", "CERT", "KEY"].map(|part| std::env::var(format!("AMQP_TLS_{part}")).unwrap());
     let options = [("tls_ca", &*ca), ("tls_cert", &*cert), ("tls_key", &*key)];
     let open = async |options| {
         let backend = rig.connect(&url, options);
@@ -86,7 +87,8 @@ async fn an_owner_that_goes_silent_is_succeeded_and_settles_nothing() {
     let (silent, subscription) = (rig.connect(&relay.url, &[]), rig.subscription("a"));
     let topic = silent.open_topic(&rig.name, topic_spec(&[], |_| {})).await.unwrap();
     let lease = own(&*silent, &subscription, "http://127.0.0.1:2").await;
-    let spec = FeedSpec { subscription, group: None, start: Start::Earliest, sealed: false, lease: Some(lease.clone()) };
+    let spec =
+        FeedSpec { subscription, group: None, start: Start::Earliest, sealed: false, lease: Some(lease.clone()) };
     let mut stale = Reader::new(topic.attach(spec).await.unwrap());
     publish(&topic, 0..3).await;
     let held = stale.take(2).await;

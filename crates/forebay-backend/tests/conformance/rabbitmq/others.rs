@@ -28,7 +28,10 @@ async fn a_foreign_message_arrives_with_its_key_properties_and_headers() {
     let attributes =
         [("message_id", "m-1"), ("correlation_id", "c-1"), ("app_id", "shop"), ("delivery_mode", "1"), ("tenant", "7")];
     let expected = NewEvent::new("hello").with_key("order-9").with_content_type("text/plain");
-    assert_eq!(event.copy(), attributes.iter().fold(expected, |event, (name, value)| event.with_attribute(*name, *value)));
+    assert_eq!(
+        event.copy(),
+        attributes.iter().fold(expected, |event, (name, value)| event.with_attribute(*name, *value))
+    );
     assert_eq!((event.id.as_str(), event.published_at.as_millis()), ("m-1", 1_700_000_000_000));
 }
 

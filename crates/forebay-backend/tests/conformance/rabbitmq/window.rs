@@ -30,7 +30,8 @@ async fn foreign_messages_come_back_in_order_after_one_crash_and_another() {
     let (rig, native) = start().await;
     let (topic, mut reader, _) = rig.filled(0).await;
     for first in (0..COUNT).step_by(20) {
-        join_all((first..first + 20).map(|number| native.send(&rig.name, "", number, BasicProperties::default()))).await;
+        join_all((first..first + 20).map(|number| native.send(&rig.name, "", number, BasicProperties::default())))
+            .await;
     }
     for count in [COUNT, 1, 300, COUNT] {
         assert_eq!(numbers(&reader.take(count as usize).await), (0..count).collect::<Vec<_>>());

@@ -1,0 +1,177 @@
+//! The simplest account of one feed that could be right, kept from what the store commits and the consumer sees.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_core::event::Event;
+use forebay_core::feed::{Change, Place, Seq};
+use forebay_core::ledger::{Fate, Ledger, LossReason, Tally};
+use forebay_core::order::OrderBy;
+use forebay_core::settings::{Overflow, Resume, SubscriptionSettings};
+use forebay_core::time::Timestamp;
+
+use super::{Checked, ensure};
+
+/// The ways in which the settings of a run, past or present, let an event go undelivered.
+#[derive(Default)]
+pub(super) struct Licence {
+    shortest_life: Option<Duration>,
+    overflow: bool,
+    expiry: bool,
+    skip: bool,
+    filter: bool,
+}
+
+impl Licence {
+    pub fn extend(&mut self, settings: &SubscriptionSettings, retention: Option<Duration>) {
+        self.shortest_life = [self.shortest_life, retention, settings.max_backlog_age].into_iter().flatten().min();
+        self.overflow |=
+            settings.overflow != Overflow::Block && settings.max_backlog.or(settings.max_backlog_bytes).is_some();
+        self.expiry |= settings.expire_after.is_some();
+        self.skip |= settings.resume == Resume::Latest;
+        self.filter |= settings.filter.is_some();
+    }
+
+    /// Whether a rule can give up an event and, once a crash has undone that, spare it.
+    pub fn is_fickle(&self) -> bool {
+        self.overflow || self.skip || self.expiry
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Model {
+    events: HashMap<Seq, Arc<Event>>,
+    /// How many times each event is in the backlog: twice, if it was redriven after a seek back.
+    unfinished: HashMap<Seq, u32>,
+    pub received: u64,
+    pub tally: Tally,
+    dead: Vec<Seq>,
+    pub redriven: HashSet<Seq>,
+    pub succeeded: HashSet<Seq>,
+    pub failed: HashSet<Seq>,
+    pub parked: HashSet<Seq>,
+    /// For each ordering value, the latest event that was handed out.
+    latest: HashMap<String, Seq>,
+}
+
+pub(super) fn seq_of(event: &Event) -> Seq {
+    event.id.parse().expect("an id in the lab is a seq")
+}
+
+/// The values that an event shares with those it must not overlap or overtake.
+pub(super) fn order_values(order_by: &OrderBy, event: &Event) -> Vec<String> {
+    match order_by {
+        // A key keeps its order while the partitions grow. A late joiner follows its key to its new partition.
+        OrderBy::Partition => {
+            let partition = format!("{} of {}", event.partition, event.partitions);
+            event.key.iter().map(|key| format!("key {key}")).chain([partition]).collect()
+        }
+        _ => order_by.value(event).into_iter().map(String::from).collect(),
+    }
+}
+
+impl Model {
+    pub fn publish(&mut self, event: Arc<Event>) {
+        self.unfinished.insert(seq_of(&event), 1);
+        self.events.insert(seq_of(&event), event);
+        self.received += 1;
+    }
+
+    pub fn backlog(&self) -> u64 {
+        self.received - self.tally.total()
+    }
+
+    /// Whether it may come out of the order of publishing: it joins its key's queue late, or a crash undid its parking.
+    pub fn is_late_joiner(&self, event: &Event) -> bool {
+        let seq = seq_of(event);
+        event.deliver_at.is_some() || self.redriven.contains(&seq) || self.parked.contains(&seq)
+    }
+
+    pub fn hand_out(&mut self, order_by: &OrderBy, event: &Event) -> Checked {
+        let seq = seq_of(event);
+        ensure!(self.unfinished.contains_key(&seq), "event {seq} was handed out after it was durably finished");
+        if self.is_late_joiner(event) {
+            return Ok(());
+        }
+        for value in order_values(order_by, event) {
+            let latest = self.latest.entry(value).or_default();
+            ensure!(seq >= *latest, "order: event {seq} was handed out after event {latest}");
+            *latest = seq;
+        }
+        Ok(())
+    }
+
+    pub fn forget_order(&mut self) {
+        self.latest.clear();
+    }
+
+    pub fn commit(&mut self, now: Timestamp, licence: &Licence, change: &Change) -> Checked {
+        let (&Place { seq, .. }, fate) = match change {
+            Change::Finish { place, fate } => (place, *fate),
+            Change::Bury { place, .. } => (place, Fate::Dead),
+            Change::Shelve(_) | Change::Rewrite { .. } => return Ok(()),
+        };
+        let event = &self.events[&seq];
+        let is_allowed = match fate {
+            Fate::Acked => self.succeeded.contains(&seq),
+            Fate::Dead | Fate::Discarded => self.failed.contains(&seq) || self.parked.contains(&seq),
+            Fate::Filtered => licence.filter && event.attributes.contains_key("noise"),
+            Fate::Skipped => licence.skip,
+            Fate::Lost(LossReason::Retention) => {
+                licence.shortest_life.is_some_and(|life| event.published_at + life <= now)
+            }
+            Fate::Lost(LossReason::Overflow) => licence.overflow,
+            Fate::Lost(LossReason::Expired) => licence.expiry,
+            Fate::Lost(_) => false,
+        };
+        ensure!(is_allowed, "event {seq} ended as {fate:?}, which no rule allows");
+        match self.unfinished.remove(&seq) {
+            None => return Err(format!("event {seq} was finished twice")),
+            Some(1) => {}
+            Some(times) => drop(self.unfinished.insert(seq, times - 1)),
+        }
+        self.tally.count(fate, 1);
+        self.dead.extend((fate == Fate::Dead).then_some(seq));
+        Ok(())
+    }
+
+    pub fn seek(&mut self, to: Seq, end: Seq) {
+        let kept = self.unfinished.keys().filter(|seq| **seq >= to).count() as u64;
+        self.tally.skipped += self.backlog() - kept;
+        self.received += end - to - kept;
+        self.unfinished = (to..end).map(|seq| (seq, 1)).collect();
+        self.redriven.clear();
+        self.forget_order();
+    }
+
+    pub fn redrive(&mut self) {
+        for seq in self.dead.drain(..) {
+            *self.unfinished.entry(seq).or_default() += 1;
+            self.redriven.insert(seq);
+        }
+        self.tally.dead = 0;
+    }
+
+    /// `is_current` says that the dispatcher has heard of every commit.
+    pub fn check_ledger(&self, ledger: &Ledger, is_current: bool) -> Checked {
+        let Ledger { received, acked, filtered, skipped, discarded, lost, dead, .. } = *ledger;
+        let tally = Tally { acked, filtered, skipped, discarded, lost, dead };
+        ensure!(received == self.received, "ledger: {} events were received, but it says {ledger:?}", self.received);
+        ensure!(received == tally.total() + ledger.backlog(), "ledger: it does not balance: {ledger:?}");
+        ensure!(!is_current || tally == self.tally, "ledger: expected {:?}, but it says {ledger:?}", self.tally);
+        Ok(())
+    }
+
+    /// The unfinished events that are not yet due.
+    pub fn delayed(&self, now: Timestamp) -> u64 {
+        let is_delayed = |seq: &&Seq| self.events[*seq].deliver_at.is_some_and(|due| due > now);
+        self.unfinished.keys().filter(is_delayed).count() as u64
+    }
+
+    /// How many unfinished events have been waiting past `life`, leaving out redriven ones.
+    pub fn older_than(&self, now: Timestamp, life: Duration) -> usize {
+        let is_old = |event: &Event| event.deliver_at.unwrap_or(event.published_at) + life <= now;
+        self.unfinished.keys().filter(|seq| !self.redriven.contains(seq) && is_old(&self.events[seq])).count()
+    }
+}

@@ -1,0 +1,328 @@
+//! The dispatcher between a store and a consumer that both take their time, and the checks made after each step.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use forebay_core::dispatcher::{Control, Dispatcher, FeedId, Handout, Outcome, TopicFacts};
+use forebay_core::feed::{Change, Request, Response};
+use forebay_core::order::OrderBy;
+use forebay_core::settings::{Mode, Overflow, SubscriptionSettings};
+use forebay_core::time::Timestamp;
+
+use super::model::{Licence, Model, order_values, seq_of};
+use super::plan::{Plan, pick};
+use super::{Checked, Coverage, Sabotage, ensure};
+use crate::store::{Feed, Log};
+
+/// Requests at one instant, beyond which the dispatcher is going round in circles.
+const REQUESTS_MAX: u32 = 50_000;
+const WINDOW_BYTES_MAX: u64 = 200 << 20;
+/// The dispatcher may be this late in counting what has met its deadline.
+const SWEEP_SLACK: Duration = Duration::from_millis(200);
+
+/// Where a feed's one request is.
+#[derive(Default)]
+pub(super) enum Wire {
+    #[default]
+    Idle,
+    Sent(Box<Request>),
+    Answered(Box<Response>),
+}
+
+pub(super) struct Topic {
+    pub log: Log,
+    pub feed: Feed,
+    /// What a crash would leave, if the store did not sync.
+    pub synced: Feed,
+    pub wire: Wire,
+    pub model: Model,
+    /// The dispatcher has yet to hear of a redrive.
+    pub is_behind: bool,
+}
+
+/// A push, or one leased event.
+pub(super) struct Flight {
+    pub handouts: Vec<Handout>,
+    pub lease_ends: Option<Timestamp>,
+}
+
+pub(super) struct World {
+    pub random: Rng,
+    pub plan: Plan,
+    pub settings: SubscriptionSettings,
+    pub licence: Licence,
+    pub now: Timestamp,
+    pub step: u64,
+    pub topics: Vec<Topic>,
+    pub dispatcher: Dispatcher,
+    pub flights: Vec<Flight>,
+    pub sabotage: Option<Sabotage>,
+    pub coverage: Coverage,
+    pub verbose: bool,
+}
+
+pub(super) fn feed_of(handout: &Handout) -> FeedId {
+    handout.topic.parse().expect("a topic here is named by its index")
+}
+
+impl World {
+    pub fn new(seed: u64, sabotage: Option<Sabotage>, verbose: bool) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let plan = Plan::new(&mut random);
+        let settings = plan.settings(&mut random);
+        let now = Timestamp::from_millis(1_000_000);
+        let topic = |_| {
+            let (log, feed) = (Log::new(2), Feed::new(1));
+            Topic { log, synced: feed.clone(), feed, wire: Wire::Idle, model: Model::default(), is_behind: false }
+        };
+        Self {
+            topics: (0..plan.topics).map(topic).collect(),
+            dispatcher: Dispatcher::new(now, settings.clone(), plan.mode, Control::default(), seed),
+            random,
+            plan,
+            settings,
+            licence: Licence::default(),
+            now,
+            step: 0,
+            flights: Vec::new(),
+            sabotage,
+            coverage: Coverage::default(),
+            verbose,
+        }
+    }
+
+    pub fn run(&mut self) -> Checked {
+        if self.verbose {
+            println!("{:?}\n{:?}", self.plan, self.settings);
+        }
+        self.licence.extend(&self.settings, self.plan.retention);
+        self.restart(Control::default());
+        while self.step < self.plan.steps {
+            self.step += 1;
+            let step = pick(&mut self.random, &self.plan.mix);
+            self.take(step)?;
+            self.drive()?;
+            if self.verbose {
+                println!("{} {} {step:?} {:?}", self.step, self.now, self.dispatcher.vitals(self.now).ledger);
+            }
+            self.check()?;
+        }
+        self.heal()
+    }
+
+    /// The settings as the dispatcher is told them.
+    pub fn told_settings(&self) -> SubscriptionSettings {
+        let mut settings = self.settings.clone();
+        if self.sabotage == Some(Sabotage::Order) {
+            settings.order_by = OrderBy::None;
+        }
+        settings
+    }
+
+    pub fn restart(&mut self, control: Control) {
+        self.dispatcher = Dispatcher::new(self.now, self.told_settings(), self.plan.mode, control, self.random.u64(..));
+        self.flights.clear();
+        for id in 0..self.topics.len() {
+            self.dispatcher.add_feed(&id.to_string());
+            self.attach(id);
+        }
+    }
+
+    pub fn attach(&mut self, id: FeedId) {
+        let topic = &mut self.topics[id];
+        (topic.wire, topic.is_behind) = (Wire::Idle, false);
+        if self.licence.is_fickle() {
+            topic.model.forget_order();
+        }
+        self.dispatcher
+            .handle_topic_facts(id, TopicFacts { retention: self.plan.retention, partitions: topic.log.partitions });
+        self.dispatcher.handle_attached(self.now, id, topic.feed.attach(&topic.log));
+        self.flights.retain(|flight| flight.lease_ends.is_none() || feed_of(&flight.handouts[0]) != id);
+    }
+
+    /// What the real driver does after each input.
+    pub fn drive(&mut self) -> Checked {
+        self.dispatcher.handle_time(self.now);
+        loop {
+            let handouts = self.dispatcher.poll_push(self.now);
+            if handouts.is_empty() {
+                break;
+            }
+            self.receive(handouts, None)?;
+        }
+        while let Some((id, request)) = self.dispatcher.poll_request(self.now) {
+            ensure!(matches!(self.topics[id].wire, Wire::Idle), "feed {id} has two requests at once");
+            self.topics[id].wire = Wire::Sent(Box::new(request));
+        }
+        while self.dispatcher.poll_located().is_some() {}
+        let deadline = self.dispatcher.next_deadline(self.now);
+        ensure!(deadline.is_none_or(|at| at > self.now), "the next deadline has passed, so a driver would spin");
+        Ok(())
+    }
+
+    /// The consumer gets events.
+    pub fn receive(&mut self, handouts: Vec<Handout>, lease_ends: Option<Timestamp>) -> Checked {
+        let now = self.now;
+        self.flights.retain(|flight| flight.lease_ends.is_none_or(|ends| ends > now));
+        for (index, handout) in handouts.iter().enumerate() {
+            let owned = self.flights.iter().flat_map(|flight| &flight.handouts);
+            if let Some(other) = owned.chain(&handouts[..index]).find(|other| self.share_a_value(handout, other)) {
+                return Err(format!(
+                    "order: events {} and {} are in flight together",
+                    other.event.id, handout.event.id
+                ));
+            }
+            let (event, model) = (&handout.event, &mut self.topics[feed_of(handout)].model);
+            let due = event.deliver_at.unwrap_or(event.published_at);
+            let by_age = self.settings.max_backlog_age.map(|age| due + age);
+            let deadline =
+                self.plan.retention.map(|retention| event.published_at + retention).into_iter().chain(by_age).min();
+            let is_redriven = model.redriven.contains(&seq_of(event));
+            // Half of a rejected batch counts as still in flight.
+            let may_be_late =
+                is_redriven || self.settings.push_batch > 1 || self.plan.mix.contains(&super::steps::Step::Reload);
+            ensure!(is_redriven || due <= now, "event {} was handed out before it was due", event.id);
+            ensure!(
+                may_be_late || deadline.is_none_or(|at| now < at),
+                "event {} was handed out past its deadline",
+                event.id
+            );
+            model.hand_out(&self.settings.order_by, event)?;
+        }
+        self.coverage.handed_out += handouts.len() as u64;
+        let flight = |handouts| Flight { handouts, lease_ends };
+        match lease_ends {
+            Some(_) => self.flights.extend(handouts.into_iter().map(|handout| flight(vec![handout]))),
+            None => self.flights.push(flight(handouts)),
+        }
+        let limit = self.settings.concurrency_for(self.plan.mode) as usize;
+        ensure!(
+            self.flights.len() <= limit,
+            "bounds: {} are in flight, over a concurrency of {limit}",
+            self.flights.len()
+        );
+        Ok(())
+    }
+
+    fn share_a_value(&self, one: &Handout, other: &Handout) -> bool {
+        let model = &self.topics[feed_of(one)].model;
+        // Parking an event frees its key, even while a try of it is still out.
+        if one.topic != other.topic || model.parked.contains(&seq_of(&other.event)) {
+            return false;
+        }
+        let follows_key = self.settings.order_by == OrderBy::Partition
+            && (model.is_late_joiner(&one.event) || model.is_late_joiner(&other.event));
+        let order_by = if follows_key { &OrderBy::Key } else { &self.settings.order_by };
+        let values = order_values(order_by, &one.event);
+        order_values(order_by, &other.event).iter().any(|value| values.contains(value))
+    }
+
+    /// The store commits a feed's request, or its answer arrives.
+    pub fn advance_wire(&mut self, id: FeedId) -> Checked {
+        match std::mem::take(&mut self.topics[id].wire) {
+            Wire::Idle => {}
+            Wire::Sent(request) => self.topics[id].wire = Wire::Answered(Box::new(self.commit(id, *request)?)),
+            Wire::Answered(response) => {
+                self.topics[id].is_behind = false;
+                self.dispatcher.handle_response(self.now, id, *response);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn commit(&mut self, id: FeedId, request: Request) -> Result<Response, String> {
+        let topic = &mut self.topics[id];
+        for change in &request.changes {
+            topic.model.commit(self.now, &self.licence, change)?;
+            self.coverage.shelved += u64::from(matches!(change, Change::Shelve(_)));
+            self.coverage.dead += u64::from(matches!(change, Change::Bury { .. }));
+        }
+        self.coverage.lost += request.losses.iter().map(|loss| loss.count).sum::<u64>();
+        let mut response = topic.feed.exchange(&topic.log, request);
+        if self.sabotage == Some(Sabotage::Ledger) {
+            response.standing.tally.dead = response.standing.tally.dead.saturating_sub(1);
+        }
+        Ok(response)
+    }
+
+    /// Lets the store answer until the dispatcher has nothing more to ask.
+    pub fn settle(&mut self) -> Checked {
+        for _ in 0..REQUESTS_MAX {
+            self.drive()?;
+            if self.topics.iter().all(|topic| matches!(topic.wire, Wire::Idle)) {
+                return self.check_at_rest();
+            }
+            (0..self.topics.len()).try_for_each(|id| self.advance_wire(id))?;
+        }
+        Err("the dispatcher never stops making requests".into())
+    }
+
+    fn check(&self) -> Checked {
+        let vitals = self.dispatcher.vitals(self.now);
+        for (topic, feed) in self.topics.iter().zip(&vitals.feeds) {
+            topic.model.check_ledger(&feed.ledger, !topic.is_behind && !matches!(topic.wire, Wire::Answered(_)))?;
+            let recorded: u64 = feed.losses.iter().map(|loss| loss.count).sum();
+            ensure!(recorded == feed.ledger.lost, "ledger: {} were lost, and {recorded} recorded", feed.ledger.lost);
+        }
+        let window = self.dispatcher.window();
+        ensure!(window.bytes <= WINDOW_BYTES_MAX && window.events <= 10_000, "bounds: {window:?} are in memory");
+        Ok(())
+    }
+
+    /// What holds once the dispatcher has seen everything.
+    fn check_at_rest(&self) -> Checked {
+        self.check()?;
+        let ledger = self.dispatcher.vitals(self.now).ledger;
+        let delayed: u64 = self.topics.iter().map(|topic| topic.model.delayed(self.now)).sum();
+        let is_redriven = self.topics.iter().any(|topic| !topic.model.redriven.is_empty());
+        ensure!(
+            is_redriven || ledger.delayed == delayed,
+            "ledger: {delayed} events are delayed, but it says {ledger:?}"
+        );
+        let in_flight = self.dispatcher.in_flight() as u64 + self.halves_max();
+        if let Some(max) = self.settings.max_backlog.filter(|_| self.settings.overflow == Overflow::DropOldest) {
+            ensure!(ledger.backlog() <= max.max(in_flight), "bounds: {ledger:?} is over a max_backlog of {max}");
+        }
+        if let Some(life) = self.plan.retention.into_iter().chain(self.settings.max_backlog_age).min() {
+            let old: usize = self.topics.iter().map(|topic| topic.model.older_than(self.now, life + SWEEP_SLACK)).sum();
+            ensure!(old as u64 <= in_flight, "bounds: {old} events wait past their deadline");
+        }
+        Ok(())
+    }
+
+    /// The most events that can wait in halves of rejected batches.
+    fn halves_max(&self) -> u64 {
+        let may_batch = self.settings.push_batch > 1 || self.plan.mix.contains(&super::steps::Step::Reload);
+        if self.plan.mode == Mode::Push && may_batch { self.dispatcher.vitals(self.now).ledger.pending } else { 0 }
+    }
+
+    /// The faults stop, and the consumer takes everything. Only the dispatcher's own deadlines move the clock.
+    fn heal(&mut self) -> Checked {
+        self.dispatcher.resume(self.now);
+        let backlog = |world: &Self| world.topics.iter().map(|topic| topic.model.backlog()).sum::<u64>();
+        for _ in 0..1000 + 20 * backlog(self) {
+            self.step += 1;
+            let handed_out = self.coverage.handed_out;
+            self.pull(64, Duration::from_secs(30))?;
+            self.dispatcher.set_pulls_waiting(self.now, true);
+            self.drive()?;
+            (0..self.topics.len()).try_for_each(|id| self.advance_wire(id))?;
+            let is_busy = !self.flights.is_empty() || self.coverage.handed_out > handed_out;
+            while let Some(flight) = self.flights.pop() {
+                self.answer(flight, &Outcome::Success);
+            }
+            self.drive()?;
+            if is_busy || self.topics.iter().any(|topic| !matches!(topic.wire, Wire::Idle)) {
+                continue;
+            } else if backlog(self) == 0 {
+                return self.check_at_rest();
+            }
+            self.pull(64, Duration::from_secs(30))?;
+            if self.flights.is_empty() {
+                let stuck = || format!("the backlog does not drain: {:?}", self.dispatcher.vitals(self.now));
+                self.now = self.dispatcher.next_deadline(self.now).ok_or_else(stuck)?;
+            }
+        }
+        Err(format!("the backlog drains too slowly: {:?}", self.dispatcher.vitals(self.now)))
+    }
+}
