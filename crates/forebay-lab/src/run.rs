@@ -176,14 +176,14 @@ fn saturate(plan: &Plan, seed: u64) -> (u32, f64) {
 
     let (mut world, end) = (World::new(&plan, seed), START + Duration::from_secs(365 * 86_400));
     // The first quarter lets the read-ahead and `adaptive` settle.
-    let [(from, before), (to, after)] = [sample / 4, sample].map(|tries| {
+    let [(from, before, _), (to, after, busy)] = [sample / 4, sample].map(|tries| {
         let mut now = world.now();
         while world.tried_and_acked().0 < tries && world.now() < end {
             now = world.now();
             world.step(end);
         }
-        (now, world.tried_and_acked().1)
+        (now, world.tried_and_acked().1, world.take_most_at_once())
     });
     let capacity = if to > from { (after - before) as f64 / to.since(from).as_secs_f64() } else { 0.0 };
-    (world.most_at_once() as u32, (capacity * 100.0).round() / 100.0)
+    (busy as u32, (capacity * 100.0).round() / 100.0)
 }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::case::Case;
-use super::history::Effort;
+use super::case::{Case, FAILING_SHARE};
+use super::history::{Effort, Hindrance};
 use super::status::Advice;
 use super::words::{count, counted, figure, quoted, rate, seconds, span};
 use crate::order::OrderBy;
@@ -59,7 +59,8 @@ impl Load<'_> {
 }
 
 pub(super) fn remedy(case: &Case) -> Remedy {
-    const CAUSES: [fn(&Load) -> Option<Remedy>; 11] = [
+    const CAUSES: [fn(&Load) -> Option<Remedy>; 12] = [
+        just_freed,
         held_up_by_poison,
         nothing_finishing,
         rate_limited,
@@ -144,6 +145,18 @@ pub(super) fn poison(case: &Case, blocker: &Blocker) -> Remedy {
     Remedy::new(why, fix).advising(Advice::Park(id.clone()))
 }
 
+/// Its new pace is not known yet, and the backlog is still that of what held it up.
+fn just_freed(load: &Load) -> Option<Remedy> {
+    let case = load.case;
+    Some(match case.history.feeds().iter().find_map(|feed| feed.freed_from(case.clock.grace()))? {
+        Hindrance::Stopped => Remedy::new("It was not delivering until a moment ago.", "Let it catch up."),
+        Hindrance::FailingEvent => Remedy::new(
+            format!("A failing event held others up until a moment ago{}.", last_error(case)),
+            format!("Lower max_attempts from {}, so that such an event is set aside sooner.", case.settings.retry.max_attempts),
+        ),
+    })
+}
+
 fn held_up_by_poison(load: &Load) -> Option<Remedy> {
     let blocker = load.case.poison().filter(|blocker| blocker.waiting * 2 >= load.case.due())?;
     Some(poison(load.case, blocker))
@@ -216,12 +229,11 @@ fn target_struggling(load: &Load) -> Option<Remedy> {
 }
 
 fn failing_often(load: &Load) -> Option<Remedy> {
-    const FAILING_SHARE: f64 = 0.1;
     let (case, share) = (load.case, load.effort.failed_share);
     (share >= FAILING_SHARE).then(|| overloaded_or_broken(case, share))
 }
 
-pub(super) fn overloaded_or_broken(case: &Case, failed_share: f64) -> Remedy {
+fn overloaded_or_broken(case: &Case, failed_share: f64) -> Remedy {
     let why = format!("{}% of tries fail{}.", figure(failed_share * 100.0), last_error(case));
     if case.settings.adaptive || case.vitals.mode == Mode::Pull {
         return Remedy::new(why, "Mend the consumer before tuning anything: retries use up its time.");

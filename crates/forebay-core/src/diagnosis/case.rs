@@ -13,8 +13,16 @@ use crate::vitals::{Blocker, CircuitState, FeedVitals, KeyDepth, State, Vitals};
 /// A backlog smaller than this has no shape worth a word.
 const HOT_KEY_EVENTS_MIN: u64 = 10;
 /// A failure or two is an ordinary retry, unless the waits between them are this long.
-const POISON_ATTEMPTS_MIN: u32 = 3;
+pub(super) const POISON_ATTEMPTS_MIN: u32 = 3;
 const POISON_WAIT_MIN: Duration = Duration::from_secs(10);
+
+/// From this share of failing tries on, the fault is the consumer's and not an event's.
+pub(super) const FAILING_SHARE: f64 = 0.1;
+
+/// Known not to be consuming, whatever its rates were.
+pub(super) fn is_stopped(vitals: &Vitals, settings: &SubscriptionSettings) -> bool {
+    vitals.state != State::Active || vitals.circuit_state != CircuitState::Closed || vitals.away >= settings.absent_after
+}
 
 pub(super) struct Case<'a> {
     pub clock: Clock,
@@ -44,9 +52,8 @@ impl<'a> Case<'a> {
         self.vitals.away >= self.settings.absent_after
     }
 
-    /// Known not to be consuming, whatever its rates were.
     pub fn is_stopped(&self) -> bool {
-        self.vitals.state != State::Active || self.vitals.circuit_state != CircuitState::Closed || self.is_absent()
+        is_stopped(self.vitals, self.settings)
     }
 
     pub fn concurrency_setting(&self) -> u32 {
@@ -73,7 +80,15 @@ impl<'a> Case<'a> {
             held => blocker.attempts >= POISON_ATTEMPTS_MIN && held >= self.clock.interval,
         };
         let blockers = self.vitals.feeds.iter().filter_map(|feed| feed.blocker.as_ref());
-        blockers.filter(|blocker| blocker.waiting > 0).filter(persists).max_by_key(|blocker| blocker.waiting)
+        let worst = blockers.filter(|blocker| blocker.waiting > 0).filter(persists).max_by_key(|blocker| blocker.waiting);
+        worst.filter(|_| !self.many_are_failing())
+    }
+
+    fn many_are_failing(&self) -> bool {
+        const MANY: f64 = 30.0;
+        let effort = self.history.effort(self.history.present(self.clock.window));
+        let retrying = self.vitals.ledger.pending as f64 - f64::from(self.vitals.in_flight);
+        retrying >= MANY && effort.failed_share >= FAILING_SHARE
     }
 
     /// A key that holds more than `share` of the backlog through its traffic, not through a failing event.

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Clock;
+use super::case::{POISON_ATTEMPTS_MIN, is_stopped};
 use super::series::Series;
 use super::survey::SubscriptionView;
 use crate::ledger::Ledger;
 use crate::settings::{Resolved, SubscriptionSettings};
 use crate::time::Timestamp;
-use crate::vitals::{Counters, FeedVitals, State, Vitals};
+use crate::vitals::{Blocker, Counters, FeedVitals, State, Vitals};
 
 /// What a topic took in between the last two surveys.
 #[derive(Clone, Copy, Debug, Default)]
@@ -54,6 +55,22 @@ struct Head {
     cleared_at: f64,
 }
 
+/// What keeps a feed from going at its consumer's pace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Hindrance {
+    Stopped,
+    FailingEvent,
+}
+
+fn hindrance(view: &SubscriptionView, feed: &FeedVitals) -> Option<Hindrance> {
+    let holds_most = |blocker: &Blocker| blocker.attempts >= POISON_ATTEMPTS_MIN && blocker.waiting * 2 >= due(&feed.ledger);
+    if is_stopped(&view.vitals, &view.resolved.settings) {
+        Some(Hindrance::Stopped)
+    } else {
+        feed.blocker.as_ref().is_some_and(holds_most).then_some(Hindrance::FailingEvent)
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct FeedHistory {
     pub topic: String,
@@ -64,6 +81,9 @@ pub(super) struct FeedHistory {
     /// The last survey in which nothing had waited for long, or else the first survey.
     caught_up_at: Timestamp,
     handled_at: Timestamp,
+    hindrance: Option<Hindrance>,
+    /// The last survey before the hindrance came or went, and the one that went. Older rates say nothing of now.
+    turned: (Timestamp, Option<Hindrance>),
 }
 
 impl FeedHistory {
@@ -77,6 +97,8 @@ impl FeedHistory {
             head: Head { due: feed.oldest_due, cleared_at: waiting },
             caught_up_at: now,
             handled_at: Timestamp::MIN,
+            hindrance: None,
+            turned: (Timestamp::MIN, None),
         }
     }
 
@@ -110,6 +132,23 @@ impl FeedHistory {
         }
     }
 
+    fn note_hindrance(&mut self, hindrance: Option<Hindrance>) {
+        if hindrance != self.hindrance {
+            self.turned = (self.series.end(), std::mem::replace(&mut self.hindrance, hindrance));
+            self.series.pin_latest();
+        }
+    }
+
+    /// The hindrance that ended within the last `span`.
+    pub fn freed_from(&self, span: Duration) -> Option<Hindrance> {
+        self.turned.1.filter(|_| self.series.end().since(self.turned.0) <= span)
+    }
+
+    /// How long it has been behind under the present conditions.
+    pub fn trend(&self) -> Duration {
+        self.series.end().since(self.caught_up_at.max(self.turned.0))
+    }
+
     /// A seek back also raises `received`, so the topic's own count decides wherever it can.
     fn arrivals(&self, clock: Clock, feed: &FeedVitals, intake: Intake) -> u64 {
         let received = feed.ledger.received.saturating_sub(self.ledger.received);
@@ -128,7 +167,7 @@ impl FeedHistory {
 
     /// How long it has been behind with nothing finished.
     pub fn silent(&self) -> Duration {
-        self.series.end().since(self.caught_up_at.max(self.handled_at))
+        self.series.end().since(self.handled_at).min(self.trend())
     }
 
     pub fn handled_within(&self, span: Duration) -> bool {
@@ -141,7 +180,7 @@ impl FeedHistory {
     }
 
     pub fn pace(&self, window: Duration) -> Pace {
-        self.pace_over(self.behind().min(window))
+        self.pace_over(self.trend().min(window))
     }
 
     pub fn pace_over(&self, span: Duration) -> Pace {
@@ -243,6 +282,7 @@ impl History {
         }
         let all_in_flight = vitals.ledger.lag == 0 && vitals.ledger.pending <= u64::from(vitals.in_flight);
         for (history, feed) in self.feeds.iter_mut().zip(&vitals.feeds) {
+            history.note_hindrance(hindrance(view, feed));
             history.record(clock, feed, intake(&feed.topic), all_in_flight);
         }
         self.effort.record(clock.now, effort_totals(&vitals.counters), clock.window);
@@ -281,6 +321,10 @@ impl History {
         self.feeds.iter().map(FeedHistory::behind).max().unwrap_or_default()
     }
 
+    pub fn trend(&self) -> Duration {
+        self.feeds.iter().map(FeedHistory::trend).max().unwrap_or_default()
+    }
+
     /// Events published, and events finished, a second.
     pub fn rates(&self, window: Duration) -> (f64, f64) {
         self.feeds.iter().map(|feed| feed.series.last(window)).fold((0.0, 0.0), |(published, finished), change| {
@@ -290,7 +334,7 @@ impl History {
 
     /// The span that speaks for the present: since it fell behind, or a window if it has not or did long ago.
     pub fn present(&self, window: Duration) -> Duration {
-        Some(self.behind()).filter(|behind| !behind.is_zero()).map_or(window, |behind| behind.min(window))
+        Some(self.trend()).filter(|trend| !trend.is_zero()).map_or(window, |trend| trend.min(window))
     }
 
     /// The inflow and outflow of all its feeds together, at present.

@@ -42,6 +42,11 @@ pub fn span(duration: Duration) -> String {
     seconds(duration.as_secs_f64())
 }
 
+/// `just now`, `41 s ago`.
+pub fn ago(duration: Duration) -> String {
+    if duration.as_secs() == 0 { "just now".into() } else { format!("{} ago", span(duration)) }
+}
+
 /// Whole from 10 up, and two figures below that.
 pub fn figure(number: f64) -> String {
     match number {

@@ -105,21 +105,33 @@ impl<'a> World<'a> {
         if self.producer.next_at <= now {
             self.publish();
         }
-        loop {
-            if let Some((_, request)) = self.commit.take_if(|(done_at, _)| *done_at <= now) {
-                let response = self.feed.exchange(&self.log, request);
-                if response.standing.tally.lost > 0 {
-                    self.first_loss_at.get_or_insert(now);
-                }
-                self.dispatcher.handle_response(now, FEED, response);
-            }
-            self.dispatcher.handle_time(now);
+        self.dispatcher.handle_time(now);
+        // A store that takes no time has freed each finished key before the next event is chosen.
+        if self.plan.run.commit_time.is_zero() {
+            self.exchange();
+        }
+        self.consumer.take(now, &mut self.dispatcher);
+        while self.exchange() {
             self.consumer.take(now, &mut self.dispatcher);
-            let Some((_, request)) = self.dispatcher.poll_request(now) else { break };
+        }
+    }
+
+    /// Starts the next request if the store is free, and says whether a request has been answered.
+    fn exchange(&mut self) -> bool {
+        let now = self.now;
+        if let Some((_, request)) = self.dispatcher.poll_request(now) {
             // A request that only reads has nothing to sync.
             let takes = if request.changes.is_empty() { Duration::ZERO } else { self.plan.run.commit_time };
             self.commit = Some((now + takes, request));
         }
+        let Some((_, request)) = self.commit.take_if(|(done_at, _)| *done_at <= now) else { return false };
+        let response = self.feed.exchange(&self.log, request);
+        if response.standing.tally.lost > 0 {
+            self.first_loss_at.get_or_insert(now);
+        }
+        self.dispatcher.handle_response(now, FEED, response);
+        self.dispatcher.handle_time(now);
+        true
     }
 
     fn publish(&mut self) {
@@ -161,8 +173,9 @@ impl<'a> World<'a> {
         (self.consumer.tries, self.consumer.acked)
     }
 
-    pub fn most_at_once(&self) -> usize {
-        self.consumer.most_at_once
+    /// The most deliveries at once since this was last asked.
+    pub fn take_most_at_once(&mut self) -> usize {
+        std::mem::take(&mut self.consumer.most_at_once)
     }
 
     pub fn subscription_view(&self) -> SubscriptionView {

@@ -11,7 +11,7 @@ use crate::diagnosis::case::Case;
 use crate::diagnosis::forecast::{self, Forecast, Limit};
 use crate::diagnosis::status::Advice;
 use crate::diagnosis::status::Severity::{Critical, Info, Warning};
-use crate::diagnosis::words::{count, counted, figure, quoted, rate, seconds, span};
+use crate::diagnosis::words::{ago, count, counted, figure, quoted, rate, seconds, span};
 use crate::ledger::{Loss, LossReason};
 use crate::order::OrderBy;
 use crate::vitals::{CircuitState, State};
@@ -53,14 +53,14 @@ fn backlog_growing(case: &Case, standing: Standing) -> Verdict {
         return Clear;
     }
     standing
-        .raise(|| (format!("The backlog keeps growing: {}; {}.", flows(case), waiting(case)), bottleneck::remedy(case)))
+        .raise(|| (format!("The backlog has grown for a whole rate_window: {}; {}.", flows(case), waiting(case)), bottleneck::remedy(case)))
 }
 
 fn loss_imminent(case: &Case, standing: Standing) -> Verdict {
     let Some(Forecast { seconds: left, limit }) = forecast::forecast(case) else { return Clear };
     let horizon = case.clock.horizon().as_secs_f64() * if standing.is_raised() { 1.5 } else { 1.0 };
     // A trend has to last in proportion to how far it is followed, so that a short burst raises nothing.
-    let watched = case.history.behind();
+    let watched = case.history.trend();
     let sure = case.is_stopped() || watched >= case.clock.window / 2 || watched.as_secs_f64() * 3.0 >= left;
     if left > horizon || !(sure || standing.is_raised()) {
         return Clear;
@@ -89,9 +89,9 @@ fn events_lost(case: &Case, standing: Standing) -> Verdict {
     let Some(last) = recent().max_by_key(|loss| loss.at) else { return Clear };
     standing.raise(|| {
         let what = format!(
-            "Lost {}, the last {} ago ({} to {} on {}).",
+            "Lost {}, the last {} ({} to {} on {}).",
             counted(recent().map(|loss| loss.count).sum(), "event"),
-            span(case.clock.now.since(last.at)),
+            ago(case.clock.now.since(last.at)),
             last.first_id,
             last.last_id,
             last.topic
@@ -250,7 +250,7 @@ fn hot_key(case: &Case, standing: Standing) -> Verdict {
     if !standing.is_raised() {
         let (inflow, outflow) = case.history.flows(window);
         let passing_burst = (outflow - inflow) * window.as_secs_f64() > case.due() as f64;
-        if case.history.behind() < window.min(WATCH_MAX) || passing_burst {
+        if case.history.trend() < window.min(WATCH_MAX) || passing_burst {
             return Clear;
         }
     }
@@ -263,8 +263,8 @@ fn hot_key(case: &Case, standing: Standing) -> Verdict {
 }
 
 fn filter_errors(case: &Case, standing: Standing) -> Verdict {
-    let ago = case.history.filter_failed_at.map(|at| case.clock.now.since(at));
-    let Some(ago) = ago.filter(|ago| *ago < case.clock.horizon()) else { return Clear };
+    let quiet = case.history.filter_failed_at.map(|at| case.clock.now.since(at));
+    let Some(quiet) = quiet.filter(|quiet| *quiet < case.clock.horizon()) else { return Clear };
     standing.raise(|| {
         let errors = counted(case.vitals.counters.filter_errors, "event");
         let error = quoted(case.vitals.last_filter_error.as_deref().unwrap_or_default());
@@ -272,7 +272,7 @@ fn filter_errors(case: &Case, standing: Standing) -> Verdict {
             format!("The last error was {error}."),
             "Make the filter allow for such events, as in `has(data.field) && data.field > 0`; a seek back offers them again.",
         );
-        (format!("Its filter failed on {errors}, the last {} ago; they count as filtered.", span(ago)), remedy)
+        (format!("Its filter failed on {errors}, the last {}; they count as filtered.", ago(quiet)), remedy)
     })
 }
 
