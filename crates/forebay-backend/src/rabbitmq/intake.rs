@@ -128,7 +128,8 @@ impl Intake {
         *self.last_take.lock() = Instant::now();
         let starting = self.update(|window| {
             window.asked = window.asked.max(max);
-            self.plan.shared && !window.consuming
+            window.wanting = window.buffer.len() < max;
+            window.awaits_demand()
         });
         if starting {
             let (mut level, deadline) = (self.level(), tokio::time::Instant::now() + FILL_PATIENCE);

@@ -20,6 +20,8 @@ const AHEAD_BYTES: u64 = 32 * 1024 * 1024;
 /// Until the size of bodies is known.
 const AHEAD_FIRST: usize = 128;
 const AHEAD_MIN: usize = 4;
+/// A shared queue that is asked for this few at a time is not read ahead at all.
+const FEW_ASKED: usize = 2;
 /// A quorum queue takes back messages in order only from up to 32 consumers of a channel.
 const GENERATIONS_FEW: usize = 24;
 /// A count that falls is believed once nothing has arrived for this long: until then messages may be on their way.
@@ -53,6 +55,8 @@ pub struct Window {
     pub gathering: bool,
     /// The most events that one `take` has asked for since the consumer last stopped.
     pub asked: usize,
+    /// A `take` has found too little, and nothing has arrived since.
+    pub wanting: bool,
     average_size: Option<u64>,
     pub arrived: u64,
     /// `arrived` plus the messages still at the broker.
@@ -79,6 +83,7 @@ impl Window {
             consuming: false,
             gathering: true,
             asked: 0,
+            wanting: false,
             average_size: None,
             arrived: 0,
             end: 0,
@@ -117,8 +122,14 @@ impl Window {
         if self.buffer.is_empty() { self.at_broker() > 0 && self.in_use() < HELD_MAX } else { self.gathering }
     }
 
+    /// Whether the broker will send nothing more until a `take` asks.
+    pub fn awaits_demand(&self) -> bool {
+        let is_full = |current: &Generation| current.unacknowledged >= current.prefetch;
+        self.shared && (!self.consuming || self.generations.last().is_some_and(is_full))
+    }
+
     pub fn level(&self) -> Level {
-        let on_demand = self.shared && !self.consuming && self.is_filling();
+        let on_demand = self.awaits_demand() && self.is_filling();
         Level {
             taken: self.taken,
             waiting: (self.buffer.len() + self.set_aside) as u64 + self.at_broker(),
@@ -163,6 +174,7 @@ impl Window {
         if let Some(generation) = self.generations.last_mut() {
             generation.unacknowledged += 1;
         }
+        self.wanting = false;
         self.arrived += 1;
         self.end = self.end.max(self.arrived);
     }
@@ -222,8 +234,12 @@ impl Window {
 
     fn ahead(&self) -> usize {
         let by_size = self.average_size.map_or(AHEAD_FIRST, |size| (AHEAD_BYTES / size.max(1)) as usize);
-        let by_demand = if self.shared { self.asked.saturating_mul(4) } else { AHEAD_MAX };
-        by_size.min(by_demand).clamp(AHEAD_MIN, AHEAD_MAX)
+        let by_demand = match self.asked {
+            _ if !self.shared => AHEAD_MAX,
+            asked @ ..=FEW_ASKED => asked.max(1),
+            asked => asked.saturating_mul(4),
+        };
+        by_size.clamp(AHEAD_MIN, AHEAD_MAX).min(by_demand)
     }
 
     /// The prefetch of the consumer that should take over now, if one should.
@@ -238,7 +254,8 @@ impl Window {
             Some(current) => {
                 let room = current.prefetch.saturating_sub(current.unacknowledged);
                 let waiting = if self.gathering { 0 } else { self.buffer.len() };
-                let starved = room == 0 && waiting < ahead / 2 && self.at_broker() > 0;
+                let is_short = if self.shared && !self.gathering { self.wanting } else { waiting <= ahead / 2 };
+                let starved = room == 0 && is_short && self.at_broker() > 0;
                 starved || (!crowded && current.prefetch > 8 * (ahead + stuck))
             }
         };
