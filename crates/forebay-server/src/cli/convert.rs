@@ -16,9 +16,12 @@ pub struct ConvertArgs {
 }
 
 pub async fn cmd_convert(args: ConvertArgs) -> CommandResult {
-    let draft = args.sources.draft(&process_environment)?;
+    let mut draft = args.sources.draft(&process_environment)?;
     if draft.files.is_empty() {
         return Err(CommandError::usage("there is nothing to convert").hint("name a file, as in --protean domain.toml"));
+    }
+    if let Some(file) = draft.bunny.clone() {
+        file.stand_alone(&mut draft);
     }
     let loaded = draft.clone().load(&process_environment)?;
     let mut root = draft.root;

@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal};
 use tracing_subscriber::EnvFilter;
 
 use super::{CommandError, CommandResult};
+use crate::compat::bunny;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum Format {
@@ -12,16 +13,18 @@ enum Format {
     Text,
     /// One object a line
     Json,
+    #[value(skip)]
+    Pino,
 }
 
 #[derive(Debug, clap::Args)]
 pub struct LogArgs {
-    /// The form of the log, which goes to standard error
-    #[arg(long, env = "FOREBAY_LOG_FORMAT", value_name = "FORMAT", default_value = "text", ignore_case = true)]
-    log_format: Format,
-    /// error, warn, info, debug or trace; or a list such as "info,forebay_backend=debug"
-    #[arg(long, env = "FOREBAY_LOG", value_name = "LEVEL", default_value = "info", value_parser = parse_filter)]
-    log_level: String,
+    /// The form of the log, which goes to standard error [default: text]
+    #[arg(long, env = "FOREBAY_LOG_FORMAT", value_name = "FORMAT", ignore_case = true)]
+    log_format: Option<Format>,
+    /// error, warn, info, debug or trace; or a list such as "info,forebay_backend=debug" [default: info]
+    #[arg(long, env = "FOREBAY_LOG", value_name = "LEVEL", value_parser = parse_filter)]
+    log_level: Option<String>,
 }
 
 fn parse_filter(text: &str) -> Result<String, String> {
@@ -35,10 +38,21 @@ fn parse_filter(text: &str) -> Result<String, String> {
 
 impl LogArgs {
     pub fn start(&self) -> CommandResult {
+        self.start_or("info", Format::Text)
+    }
+
+    /// Bunny's variables apply where Forebay's own flags and variables are silent.
+    pub fn start_as_bunny(&self, log: bunny::Log) -> CommandResult {
+        self.start_or(&log.level, if log.pretty { Format::Text } else { Format::Pino })
+    }
+
+    fn start_or(&self, level: &str, format: Format) -> CommandResult {
         // Reporting a closed standard error on standard error would panic.
         let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
-        let log = log.with_env_filter(EnvFilter::new(&self.log_level));
-        let started = match self.log_format {
+        // lapin logs as an error each refusal that the RabbitMQ back end expects, or reports itself.
+        let log = log.with_env_filter(format!("lapin=off,{}", self.log_level.as_deref().unwrap_or(level)));
+        let started = match self.log_format.unwrap_or(format) {
+            Format::Pino => log.event_format(bunny::PinoFormat).try_init(),
             Format::Json => log.json().flatten_event(true).try_init(),
             Format::Text => {
                 let colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();

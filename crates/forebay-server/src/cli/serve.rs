@@ -3,10 +3,11 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use super::CommandResult;
 use super::logging::LogArgs;
 use super::server::{Server, Signals};
-use crate::config::{ConfigError, Loaded, Sources, parse_listen};
+use super::{CommandError, CommandResult};
+use crate::compat::bunny;
+use crate::config::{ConfigError, Loaded, Sources, parse_listen, process_environment};
 
 #[derive(Debug, clap::Args)]
 pub struct ServeArgs {
@@ -18,6 +19,8 @@ pub struct ServeArgs {
     /// The address and port to listen on; port 0 takes a free one [default: 127.0.0.1:4710]
     #[arg(long, value_name = "ADDR", value_parser = parse_listen)]
     listen: Option<SocketAddr>,
+    #[command(flatten)]
+    bunny_ports: bunny::Ports,
     #[command(flatten)]
     log: LogArgs,
 }
@@ -36,8 +39,13 @@ impl ServeArgs {
 }
 
 pub async fn cmd_serve(args: ServeArgs) -> CommandResult {
-    args.log.start()?;
+    match args.sources.bunny {
+        Some(_) => args.log.start_as_bunny(bunny::Log::read(&process_environment).map_err(CommandError::usage)?)?,
+        None => args.log.start()?,
+    }
     let signals = Signals::listen()?;
-    let server = Server::start(&args.load()?).await?;
+    let loaded = args.load()?;
+    let server = Server::start(&loaded).await?;
+    bunny::serve(&server, &loaded, &args.bunny_ports).await?;
     server.run(signals, || args.load()).await
 }

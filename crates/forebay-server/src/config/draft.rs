@@ -20,6 +20,7 @@ pub struct Draft {
     /// What a translated file says that has no equivalent here and does no harm, and advice to its author.
     pub notes: Vec<Problem>,
     pub protean: Option<crate::compat::protean::Domain>,
+    pub bunny: Option<std::sync::Arc<crate::compat::bunny::BunnyFile>>,
 }
 
 impl From<Document> for Draft {

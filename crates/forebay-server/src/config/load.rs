@@ -53,6 +53,7 @@ impl Draft {
             server_shown,
             places: self.places,
             protean: self.protean,
+            bunny: self.bunny,
         })
     }
 }

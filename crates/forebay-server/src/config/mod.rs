@@ -16,6 +16,7 @@ mod variables;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 pub use document::Document;
 pub use draft::Draft;
@@ -25,6 +26,7 @@ pub use problem::{ConfigError, Place, Places, Problem};
 pub use server::{SERVER_KEYS, ServerSettings, TOKEN_KEYS, TlsFiles, Token, parse_listen};
 pub use variables::{Environment, escape, substitute};
 
+use crate::compat::bunny::BunnyFile;
 use crate::compat::protean;
 
 const DEFAULT_FILE: &str = "forebay.toml";
@@ -38,6 +40,12 @@ pub struct Sources {
     /// A Protean application's domain.toml or pyproject.toml, or the folder that holds it
     #[arg(long, value_name = "FILE")]
     pub protean: Option<PathBuf>,
+    /// Bunny REST Proxy's config.yml
+    #[arg(long, value_name = "FILE")]
+    pub bunny: Option<PathBuf>,
+    /// Its routes and subscribers are made at the start, so a reload keeps the file as it was then.
+    #[arg(skip)]
+    bunny_as_read: OnceLock<Result<Arc<BunnyFile>, ConfigError>>,
 }
 
 /// A configuration that has passed every check.
@@ -58,6 +66,7 @@ pub struct Loaded {
     pub server_shown: forebay::Table,
     pub places: Places,
     pub protean: Option<protean::Domain>,
+    pub bunny: Option<Arc<BunnyFile>>,
 }
 
 impl Sources {
@@ -76,6 +85,11 @@ impl Sources {
         };
         if let Some(path) = &self.protean {
             protean::translate(path, environment, &mut draft)?;
+        }
+        if let Some(path) = &self.bunny {
+            let file = self.bunny_as_read.get_or_init(|| BunnyFile::read(path, environment).map(Arc::new)).clone()?;
+            file.translate(&mut draft);
+            draft.bunny = Some(file);
         }
         Ok(draft)
     }

@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::tls::Tls;
+use super::written::{Watched, watch};
 
 const CONNECTIONS_MAX: u64 = 16_384;
 const ACCEPT_QUEUE: u32 = 4096;
@@ -122,14 +123,14 @@ async fn converse_over_tls(stream: TcpStream, tls: &Tls, router: Router, stop: &
 }
 
 async fn converse(mut stream: impl AsyncRead + AsyncWrite + Unpin, router: Router, stop: &CancellationToken) {
-    let outcome = {
+    let outcome = watch(async {
         let mut connection = pin!(
             http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(CLIENT_TIMEOUT)
                 .max_header_size(HEAD_BYTES_MAX)
                 .max_buf_size(BUFFER_BYTES_MAX)
-                .serve_connection(TokioIo::new(&mut stream), TowerToHyperService::new(router))
+                .serve_connection(TokioIo::new(Watched(&mut stream)), TowerToHyperService::new(router))
         );
         match stop.run_until_cancelled(connection.as_mut()).await {
             Some(outcome) => outcome,
@@ -138,7 +139,8 @@ async fn converse(mut stream: impl AsyncRead + AsyncWrite + Unpin, router: Route
                 connection.await
             }
         }
-    };
+    })
+    .await;
     if let Err(error) = outcome {
         tracing::trace!(%error, "a connection ended");
         if !error.is_parse() {

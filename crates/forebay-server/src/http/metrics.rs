@@ -14,7 +14,7 @@ use prometheus_client::registry::Registry;
 
 use super::{Answer, Problem};
 
-pub(super) const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
+pub const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Writes some metrics of a snapshot, with [`gauges`], [`counters`] and [`histograms`].
 pub type View = Arc<dyn Fn(&Snapshot, &mut DescriptorEncoder<'_>) -> fmt::Result + Send + Sync>;
