@@ -1,0 +1,8 @@
+//! What only the embedded store does. The conformance suite has what every back end must.
+
+mod disk;
+mod files;
+mod model;
+mod publishing;
+mod rig;
+mod trimming;
