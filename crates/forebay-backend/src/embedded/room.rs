@@ -36,7 +36,8 @@ impl Room {
     pub fn new(directory: Directory) -> Self {
         let ballast_bytes = space(&directory).map_or(u64::MAX, |(_, total)| total / 16).min(BALLAST_BYTES_MAX);
         let room = Self { directory, ballast_bytes, full: false.into(), view: Mutex::default() };
-        if size_of_file(&room.directory.ballast()) != ballast_bytes && !room.lay_ballast() {
+        let has_ballast = size_of_file(&room.directory.ballast()) == ballast_bytes || room.lay_ballast();
+        if !has_ballast || room.allowance(0) == 0 {
             room.run_out();
         }
         room.measure();
@@ -50,6 +51,11 @@ impl Room {
     /// How long the write-ahead log gets before a checkpoint: the ballast must be able to pay for one.
     pub fn wal_bytes_max(&self) -> u64 {
         if self.is_full() { self.ballast_bytes / 8 } else { self.ballast_bytes / 4 * 3 }
+    }
+
+    /// What its file is cut back to after a burst. Writing over old pages syncs faster than growing the file.
+    pub fn wal_file_bytes_max(&self) -> u64 {
+        self.ballast_bytes / 2 * 3
     }
 
     /// How many bytes of events fit, given that each is written twice and `wal_bytes` still await their second time.

@@ -12,6 +12,7 @@ use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 use super::directory::Directory;
 use super::janitor::Janitor;
 use super::readers::Readers;
+use super::room::Room;
 use super::shared::{Shared, closed};
 use super::writer::Writer;
 use super::{checkpoint, log, schema};
@@ -44,14 +45,16 @@ fn spawn<T: Send + 'static>(job: &str, work: impl FnOnce() -> T + Send + 'static
 impl Running {
     pub fn start(data_dir: &Path) -> Result<Self> {
         let (directory, lock) = Directory::open(data_dir)?;
+        // First, since on a full disk even opening the write-ahead log needs the ballast's space.
+        let room = Room::new(directory.clone());
         let mut db = directory.connect(WRITER_CACHE_KIB)?;
         let mode: String = db.pragma_update_and_check(None, "journal_mode", "WAL", |row| row.get(0))?;
         if mode != "wal" {
             return Err(Error::Store(format!("{} cannot hold a write-ahead log", data_dir.display())));
         }
         schema::migrate(&mut db)?;
-        let shared = Arc::new(Shared::new(directory, log::load_all(&db)?));
-        db.pragma_update(None, "journal_size_limit", 2 * shared.room.wal_bytes_max())?;
+        let shared = Arc::new(Shared::new(directory, room, log::load_all(&db)?));
+        db.pragma_update(None, "journal_size_limit", shared.room.wal_file_bytes_max())?;
         let helper = || -> Result<_> {
             let db = shared.directory.connect(HELPER_CACHE_KIB)?;
             db.busy_timeout(checkpoint::READER_WAIT)?;

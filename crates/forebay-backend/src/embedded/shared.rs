@@ -28,9 +28,9 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(directory: Directory, logs: Vec<Arc<Log>>) -> Self {
+    pub fn new(directory: Directory, room: Room, logs: Vec<Arc<Log>>) -> Self {
         Self {
-            room: Room::new(directory.clone()),
+            room,
             directory,
             cache: Cache::default(),
             last_log_id: logs.iter().map(|log| log.id).max().unwrap_or(0).into(),

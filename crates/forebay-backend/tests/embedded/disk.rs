@@ -43,8 +43,8 @@ async fn a_backlog_that_fills_the_disk_is_delivered_and_then_publishing_recovers
         }
     }
     assert!((1200..2500).contains(&accepted) && store.disk().unwrap().full, "{accepted}");
-    for _ in 0..accepted {
-        assert_eq!(consume(&mut attached, 1).await, 1);
+    for _ in 0..accepted / 5 {
+        assert_eq!(consume(&mut attached, 5).await, 5);
     }
     until("room", || !store.disk().unwrap().full).await;
     publish(&topic, 10, 10_000).await;
@@ -70,4 +70,16 @@ async fn delivery_and_a_restart_go_on_when_someone_else_fills_the_disk() {
     until("room", || !store.disk().unwrap().full).await;
     publish(&topic, 1, 1).await;
     assert_eq!((topic.state().published, store.problem()), (1001, None));
+}
+
+#[tokio::test]
+async fn a_store_starts_on_a_disk_that_filled_while_it_was_stopped() {
+    let Some(disk) = small_disk("a_store_starts_on_a_disk_that_filled_while_it_was_stopped") else { return };
+    let (store, topic) = open(&disk.join("data"), |_| {}).await;
+    publish(&topic, 10, 500).await;
+    store.close().await;
+    std::fs::write(disk.join("theirs"), vec![1; 25 << 20]).unwrap_err();
+    let (store, topic) = open(&disk.join("data"), |_| {}).await;
+    assert_eq!(consume(&mut attach(&topic, "a").await, 99).await, 10);
+    assert!(store.disk().unwrap().full);
 }
