@@ -127,6 +127,23 @@ def test_a_group_is_taken_over_where_it_stands_with_its_stranded_entries(server,
     assert by_order(body for body in delivered if body in unhandled) == by_order(unhandled)
 
 
+@pytest.mark.brokers
+def test_retention_maxlen_trims_the_applications_stream_but_never_what_is_unacknowledged(server, shop):
+    (server.folder / "domain.toml").write_text(DOMAIN + "retention_maxlen = 50\n")
+    entries = [shop.redis.xadd(shop.topic, {"data": json.dumps({"n": n})}) for n in range(1000)]
+    server.start(toml_table("subscriptions.Billing", topics=[shop.topic]))
+
+    receipts = {}
+    while len(receipts) < len(entries):
+        pulled = server.ok("POST", "/v1/subscriptions/Billing/pull", {"wait": "30s"})["events"]
+        assert pulled
+        receipts |= {event["data"]["n"]: event["receipt"] for event in pulled}
+    server.ok("POST", "/v1/subscriptions/Billing/ack", {"receipts": [receipts[n] for n in receipts if n != 500]})
+
+    until(lambda: shop.redis.xlen(shop.topic) <= 600, "the acknowledged start of the stream to be trimmed")
+    assert shop.redis.xrange(shop.topic, entries[500], entries[500])
+
+
 @pytest.mark.parametrize(
     "tables",
     [

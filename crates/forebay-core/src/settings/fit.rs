@@ -136,8 +136,11 @@ impl Config {
 
     /// Doubts about one of a subscription's topics, each with the key to look at.
     fn doubts(&self, subscription: &Subscription, topic: &str) -> Vec<(&'static str, String)> {
+        // Looking for a slip compares every pair of names.
+        const COMPARED_TOPICS_MAX: usize = 200;
         let mut doubts = Vec::new();
         if !self.topics.contains_key(topic)
+            && self.topics.len() <= COMPARED_TOPICS_MAX
             && let Some(twin) = nearest(topic, self.topics.keys().map(String::as_str).chain([FINDINGS_TOPIC]))
         {
             doubts.push(("topics", format!("the topic {topic} is not declared, but {twin} is; is it a slip?")));

@@ -120,6 +120,7 @@ fn what_can_never_work_is_refused_with_its_line_and_proteans_key() {
         ("[server.profiles.unused]\nmax_retrys = 1", ["max_retrys", "\"max_retries\""]),
         ("[server.profiles.unused]\ninherits = \"unused\"", ["inherits", "built-in"]),
         ("[server.profiles.Fast]\nmax_retries = 1", ["profiles.Fast", "built-in"]),
+        ("[brokers.default]\nprovider = \"reddis\"", ["provider", "did you mean \"redis\""]),
         ("[server]\nprofiles = 1", ["server.profiles", "table"]),
         ("[brokers.default]\nURI = \"localhost\"\nprovider = \"redis\"", ["brokers.default.URI", "redis://"]),
     ] {

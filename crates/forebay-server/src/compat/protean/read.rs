@@ -188,7 +188,11 @@ impl Reader<'_> {
         let entries = self.table(table);
         let provider =
             table.get("provider").map_or(Some("inline".into()), |entry| self.value(entry, |v| TEXT.read(v)))?;
-        if !provider.eq_ignore_ascii_case("redis") {
+        if !provider.trim().eq_ignore_ascii_case("redis") {
+            if nearest(&provider, ["redis"]).is_some() {
+                let place = table.get("provider").map_or(&table.place, |entry| &entry.place);
+                self.draft.errors.push(place.problem(unknown("provider", &provider, ["redis"])));
+            }
             self.untranslated(table, "only the provider \"redis\" keeps streams that Forebay can read");
             return None;
         }
