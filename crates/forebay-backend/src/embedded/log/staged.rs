@@ -116,7 +116,8 @@ impl<'a> Staged<'a> {
     /// Deletes a slice of the idempotency keys that were claimed at or before `until`.
     pub fn expire_keys(&mut self, until: Timestamp) -> Result<()> {
         let delete = "DELETE FROM idempotency_keys WHERE topic = ?1 AND key IN
-            (SELECT key FROM idempotency_keys INDEXED BY idempotency_keys_by_age WHERE topic = ?1 AND at <= ?2 LIMIT ?3)";
+            (SELECT key FROM idempotency_keys INDEXED BY idempotency_keys_by_age
+             WHERE topic = ?1 AND at <= ?2 LIMIT ?3)";
         self.db.prepare_cached(delete)?.execute((self.log.id, until.as_micros(), SLICE_ROWS))?;
         let mut oldest = self.db.prepare_cached("SELECT min(at) FROM idempotency_keys WHERE topic = ?")?;
         let oldest: Option<i64> = oldest.query_row([self.log.id], |row| row.get(0))?;
