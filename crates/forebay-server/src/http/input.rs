@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use axum::extract::Query;
 use forebay_core::names::nearest;
+use forebay_core::settings::parse_duration;
 use http::Uri;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{Deserialize, DeserializeOwned, Deserializer, MapAccess, Visitor};
@@ -31,7 +32,7 @@ pub fn json<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T, Problem> {
 fn locate<'a, T: Deserialize<'a>>(text: &'a str, error: &serde_json::Error) -> Problem {
     let problem = Problem::malformed(with_nearest_field(error.to_string()));
     match serde_path_to_error::deserialize::<_, Object<T>>(&mut serde_json::Deserializer::from_str(text)) {
-        Err(located) if located.path().iter().len() > 0 => Problem::malformed(problem.within(located.path()).detail),
+        Err(located) if located.path().iter().len() > 0 => problem.within(located.path()),
         _ => problem,
     }
 }
@@ -83,22 +84,31 @@ pub struct DurationText(pub Duration);
 
 impl<'de> Deserialize<'de> for DurationText {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Text;
+        parsed_text(deserializer, "a duration with its unit, such as \"30s\"", parse_duration).map(Self)
+    }
+}
 
-        impl Visitor<'_> for Text {
-            type Value = Duration;
+/// Reads a string through `parse`, without allocating.
+pub fn parsed_text<'de, D: Deserializer<'de>, T>(
+    deserializer: D,
+    expected: &'static str,
+    parse: fn(&str) -> Result<T, String>,
+) -> Result<T, D::Error> {
+    struct Text<T>(&'static str, fn(&str) -> Result<T, String>);
 
-            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-                formatter.write_str("a duration with its unit, such as \"30s\"")
-            }
+    impl<T> Visitor<'_> for Text<T> {
+        type Value = T;
 
-            fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<Duration, E> {
-                forebay_core::settings::parse_duration(text).map_err(E::custom)
-            }
+        fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+            formatter.write_str(self.0)
         }
 
-        deserializer.deserialize_str(Text).map(Self)
+        fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<T, E> {
+            self.1(text).map_err(E::custom)
+        }
     }
+
+    deserializer.deserialize_str(Text(expected, parse))
 }
 
 #[cfg(test)]

@@ -74,7 +74,7 @@ impl Problem {
 
     /// Says which part of the request the problem is in.
     pub fn within(self, place: impl Display) -> Self {
-        Self { detail: format!("{place}: {}", self.detail), ..self }
+        Self::new(self.status, format_args!("{place}: {}", self.detail))
     }
 }
 

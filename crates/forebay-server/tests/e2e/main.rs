@@ -8,6 +8,8 @@ mod check;
 mod cli;
 mod consume;
 mod failure;
+#[cfg(feature = "redis")]
+mod forwarding;
 mod lifecycle;
 mod protean;
 mod publish;

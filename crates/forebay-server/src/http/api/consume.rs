@@ -1,17 +1,15 @@
 //! Pulling events, and settling them.
 
-use std::fmt;
 use std::sync::Arc;
 
 use forebay::wire::{self, WireOptions};
 use forebay::{Failure, Pull, Receipt, WAIT_MAX};
 use http::{Method, StatusCode};
-use serde::de::Visitor;
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
 use super::shapes::{Encoding, Event, count_within_limit};
-use crate::http::input::DurationText;
+use crate::http::input::{DurationText, parsed_text};
 use crate::http::{Access, Answer, Call, Problem, Route, json_answer, raw_json_answer};
 
 pub fn routes() -> [Route; 5] {
@@ -108,26 +106,11 @@ struct Settled {
     stale: usize,
 }
 
-/// Read without allocating, since every pulled event sends one back.
 struct ReceiptText(Receipt);
 
 impl<'de> Deserialize<'de> for ReceiptText {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Text;
-
-        impl Visitor<'_> for Text {
-            type Value = Receipt;
-
-            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-                formatter.write_str("a receipt, as a string")
-            }
-
-            fn visit_str<E>(self, text: &str) -> Result<Receipt, E> {
-                Ok(text.into())
-            }
-        }
-
-        deserializer.deserialize_str(Text).map(Self)
+        parsed_text(deserializer, "a receipt, as a string", |text| Ok(Self(text.into())))
     }
 }
 
