@@ -14,8 +14,6 @@ use super::Problem;
 const HELD_BYTES_MAX: usize = 256 * 1024 * 1024;
 /// So much of each body is outside the shared bound, so that acks and small events get in while big uploads fill it.
 const FREE_BYTES: usize = 16 * 1024;
-/// More is allocated only as it arrives, whatever `Content-Length` claims.
-const FIRST_ALLOCATION_MAX: usize = 64 * 1024;
 /// A body may pause for this long, and fall this far behind the slowest pace.
 const PATIENCE: Duration = Duration::from_secs(30);
 const SLOWEST_BYTES_PER_SECOND: u64 = 16 * 1024;
@@ -73,7 +71,8 @@ impl BodyReader {
         if declared > limit.bytes {
             return Err(too_large());
         }
-        let mut whole = Vec::with_capacity(declared.min(FIRST_ALLOCATION_MAX));
+        // Memory is taken only as bytes arrive, whatever `Content-Length` claims.
+        let mut whole = Vec::new();
         let mut share = Share { reader: self, bytes: 0 };
         let began = Instant::now();
         while !body.is_end_stream() {

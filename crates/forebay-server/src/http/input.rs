@@ -79,7 +79,7 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
 
 /// A duration such as `250ms`, `30s` or `7d`.
 #[derive(Clone, Copy, Debug, ToSchema)]
-#[schema(as = Duration, value_type = String, example = "30s")]
+#[schema(as = Duration, value_type = String, example = "2s")]
 pub struct DurationText(pub Duration);
 
 impl<'de> Deserialize<'de> for DurationText {

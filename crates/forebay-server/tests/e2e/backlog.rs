@@ -31,9 +31,7 @@ fn retention_takes_unread_events_and_counts_them_but_leaves_dead_letters() {
     );
     topic_holds(&server, "t", 0);
     until("the finding", || server.finding("events-lost", "s").is_some());
-
-    server.act("s", "dead-letters/redrive", json!({}));
-    assert_eq!(numbers(&server.take("s", 1)), [0]);
+    assert_eq!(server.get("/v1/subscriptions/s/dead-letters").ok()["events"][0]["data"], json!({"n": 0}));
 }
 
 #[test]

@@ -132,7 +132,9 @@ fn a_topic_is_paged_without_consuming_it() {
     };
     let (first, next) = page("limit=4");
     assert_eq!(first, [0, 1, 2, 3]);
-    assert_eq!(page(&format!("limit=4&after={}", next.unwrap())), (vec![4, 5, 6], None));
+    let (rest, next) = page(&format!("limit=4&after={}", next.unwrap()));
+    assert_eq!(rest, [4, 5, 6]);
+    assert_eq!(page(&format!("after={}", next.unwrap())), (vec![], None));
     assert_eq!(page(&format!("after={}", ids[4])).0, [5, 6]);
     assert_eq!(page("last=true&limit=2").0, [5, 6]);
     server.settles("s", &[("lag", 7)]);
@@ -204,7 +206,7 @@ fn a_wrong_request_gets_a_problem_that_names_the_cause() {
         (batch(&format!("{{\"data\": {deep}}}")), 400, "nested"),
         (server.put("/v1/topics/u").body(format!("{{\"schema\": {deep}}}")), 400, "recursion limit"),
         (pull(r#"{"max": 0}"#), 400, "max must be"),
-        (pull(r#"{"wait": "1h"}"#), 400, "wait must be"),
+        (pull(r#"{"wait": "1h"}"#), 400, "wait may be"),
         (pull(r#"{"lease": "0s"}"#), 400, "lease"),
         (pull(r#"{"encoding": "hex"}"#), 400, "base64"),
         (server.post("/v1/subscriptions/z/pull"), 404, "z"),

@@ -74,11 +74,13 @@ fn a_graceful_stop_waits_for_pushes_and_acks_and_ends_waiting_pulls() {
     target.respond(move |_| gate.lock().recv().map_or(204, |()| 204));
     let config = target.subscription("pushed", "t", "timeout = \"5m\"") + &subscription("pulled", "t", "");
     let mut server = Server::start(&(config + "[server]\nshutdown_grace = \"5m\""));
-    server.publish("t", json!(1));
-    let held = server.take("pulled", 1);
-    target.receives(1);
+    server.publish_numbers("t", 0..2, 0);
+    let held = server.take("pulled", 2);
+    target.receives(2);
     std::thread::scope(|scope| {
-        let waiting = scope.spawn(|| server.pull("pulled", json!({"wait": "5m"})));
+        // Its ack shows when the pull has begun to wait.
+        let waiting = scope.spawn(|| server.pull("pulled", json!({"wait": "5m", "ack": receipts(&held[1..])})));
+        server.settles("pulled", &[("acked", 1)]);
         server.signal(Signal::TERM);
         assert!(waiting.join().unwrap().is_empty());
     });
@@ -89,9 +91,9 @@ fn a_graceful_stop_waits_for_pushes_and_acks_and_ends_waiting_pulls() {
     assert_eq!(server.wait(), 0);
 
     server.launch();
-    server.settles("pulled", &[("acked", 1)]);
-    server.settles("pushed", &[("acked", 1)]);
-    assert_eq!(target.pushes().len(), 1);
+    server.settles("pulled", &[("acked", 2)]);
+    server.settles("pushed", &[("acked", 2)]);
+    assert_eq!(target.pushes().len(), 2);
 }
 
 #[test]
@@ -120,7 +122,7 @@ fn draining_stops_deliveries_but_not_publishes() {
     let server = Server::start(&subscription("s", "t", ""));
     assert_eq!(server.post("/drainz").ok(), json!({"status": "draining", "pid": server.pid()}));
     server.publish("t", json!(1));
-    assert!(server.pull("s", json!({"wait": "100ms"})).is_empty());
+    server.post("/v1/subscriptions/s/pull").refused(503);
     let ready = server.get("/readyz").send();
     assert_eq!((ready.status, &ready.json()["checks"]["draining"]), (503, &json!(true)));
     server.get("/livez").ok();

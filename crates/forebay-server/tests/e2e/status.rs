@@ -84,7 +84,7 @@ fn a_topics_status_counts_what_it_holds() {
 fn loss_is_forecast_from_the_oldest_events_age() {
     let server = Server::start(&(subscription("s", "t", "") + "[topics.t]\nretention = \"5m\""));
     server.publish("t", json!(1));
-    let status = until_seen("lag", || server.status("s"), |status| status["lag_seconds"].as_f64() > Some(1.0));
+    let status = until_seen("a forecast", || server.status("s"), |status| status["seconds_until_loss"].is_number());
     let until_loss = status["seconds_until_loss"].as_f64().unwrap();
     assert!((until_loss + status["lag_seconds"].as_f64().unwrap() - 300.0).abs() < 1.0, "{status}");
     assert_eq!(until_some("the finding", || server.finding("loss-imminent", "s"))["severity"], "critical");

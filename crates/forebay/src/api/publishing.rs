@@ -67,6 +67,10 @@ fn check_sizes(engine: &EngineSettings, events: &mut [NewEvent]) -> Result<Size>
     }
     let mut bytes = 0;
     for (index, event) in events.iter_mut().enumerate() {
+        // Most likely an unset variable, which would make every later event a duplicate of the first.
+        if event.idempotency_key.as_deref() == Some("") {
+            return Err(Error::Malformed("an idempotency key cannot be empty".into()));
+        }
         let attributes = event.attributes.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>();
         let sizes = [
             ("body", event.body.len(), engine.max_event_size, " (max_event_size)"),

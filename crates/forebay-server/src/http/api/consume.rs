@@ -3,20 +3,24 @@
 use std::sync::Arc;
 
 use forebay::wire::{self, WireOptions};
-use forebay::{Failure, Pull, Receipt, WAIT_MAX};
+use forebay::{Failure, Pull, Receipt};
 use http::{Method, StatusCode};
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
-use super::shapes::{Encoding, Event, count_within_limit};
+use super::shapes::{Encoding, Event};
 use crate::http::input::{DurationText, parsed_text};
-use crate::http::{Access, Answer, Call, Problem, Route, json_answer, raw_json_answer};
+use crate::http::{Access, Answer, Call, Route, json_answer, raw_json_answer};
 
 pub fn routes() -> [Route; 5] {
     let settling = |route: Route| route.gives::<Settled>(200, "Done.").refuses(&[409, 410, 507]);
     [
         Route::new(Method::POST, "/v1/subscriptions/{subscription}/pull", Access::Consume, pull)
-            .about("pull", "Pull events", "Answers as soon as it has one event, or with none after `wait`.")
+            .about(
+                "pull",
+                "Pull events",
+                "Answers as soon as it has one event, or with none after `wait`. A draining server answers 503.",
+            )
             .takes::<PullRequest>()
             .gives::<Deliveries>(200, "The events, each leased to the caller.")
             .refuses(&[409, 410, 507]),
@@ -125,10 +129,7 @@ fn settled(forebay::Settled { accepted, stale }: forebay::Settled) -> Answer {
 async fn pull(call: Arc<Call>) -> Answer {
     let request: PullRequest = call.json()?;
     let mut pull = Pull::waiting(request.wait.map(|wait| wait.0).unwrap_or_default());
-    if pull.wait > WAIT_MAX {
-        return Err(Problem::malformed(format!("wait must be at most {}", humantime::format_duration(WAIT_MAX))));
-    }
-    pull.max = request.max.map(|max| count_within_limit("max", max)).transpose()?;
+    pull.max = request.max;
     pull.lease = request.lease.map(|lease| lease.0);
     pull.ack = receipts(request.ack.unwrap_or_default());
     let deliveries = call.app.engine.pull(&call.name, pull).await?;

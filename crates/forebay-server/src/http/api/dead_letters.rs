@@ -7,7 +7,7 @@ use http::{Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::shapes::{Encoding, EncodingQuery, Event, object_answer, page_answer, page_limit};
+use super::shapes::{Encoding, EncodingQuery, Event, PAGE_DEFAULT, object_answer, page_answer};
 use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
 
 const DEAD_LETTERS: &str = "/v1/subscriptions/{subscription}/dead-letters";
@@ -87,7 +87,8 @@ struct Purged {
 
 async fn list(call: Arc<Call>) -> Answer {
     let query: PageQuery = call.query()?;
-    let page = call.app.engine.dead_letters(&call.name, query.after.as_deref(), page_limit(query.limit)?).await?;
+    let page =
+        call.app.engine.dead_letters(&call.name, query.after.as_deref(), query.limit.unwrap_or(PAGE_DEFAULT)).await?;
     Ok(page_answer(&page, |out, letter| wire::write_dead_letter_fields(out, letter, query.encoding.is_some())))
 }
 

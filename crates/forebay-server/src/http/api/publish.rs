@@ -1,7 +1,5 @@
 //! Publishing, one event or a batch.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -152,7 +150,7 @@ struct BatchEvent<'a> {
     content_type: Option<CompactString>,
     /// Names are put in lower case.
     #[serde(borrow)]
-    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    #[schema(value_type = Option<std::collections::BTreeMap<String, String>>)]
     attributes: Option<&'a RawValue>,
 }
 
@@ -235,16 +233,7 @@ fn parse_attributes(json: &str) -> Result<Attributes, Problem> {
     if json.len() > ESCAPED_BYTES_MAX {
         return Err(too_large());
     }
-    let given: BTreeMap<Cow<'_, str>, String> =
+    let attributes: Attributes =
         serde_json::from_str(json).map_err(|_| Problem::malformed("expected an object whose values are strings"))?;
-    if given.len() > ATTRIBUTES_MAX {
-        return Err(too_large());
-    }
-    let mut attributes = Attributes::new();
-    for (name, value) in given {
-        if attributes.insert(name.to_ascii_lowercase(), value).is_some() {
-            return Err(Problem::malformed(format!("{name:?} is given twice, in different letter case")));
-        }
-    }
-    Ok(attributes)
+    if attributes.len() > ATTRIBUTES_MAX { Err(too_large()) } else { Ok(attributes) }
 }

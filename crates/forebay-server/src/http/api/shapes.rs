@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::response::Response;
-use forebay::{Applied, LIST_MAX, Page, Timestamp, wire};
+use forebay::{Applied, Page, Timestamp, wire};
 use forebay_core::settings::key::Key;
 use forebay_core::settings::keys;
 use http::StatusCode;
@@ -13,9 +13,9 @@ use utoipa::openapi::schema::{AdditionalProperties, SchemaType};
 use utoipa::openapi::{ObjectBuilder, RefOr, Schema};
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
-use crate::http::{Problem, raw_json_answer};
+use crate::http::raw_json_answer;
 
-const PAGE_DEFAULT: usize = 100;
+pub const PAGE_DEFAULT: usize = 100;
 
 /// An event. Its body is in exactly one of `data`, `text` and `base64`.
 #[derive(ToSchema)]
@@ -82,18 +82,6 @@ pub struct EncodingQuery {
     /// `base64` gives the body in that form, whatever it is.
     #[param(inline)]
     pub encoding: Option<Encoding>,
-}
-
-/// Checks a `max` or a `limit`.
-pub fn count_within_limit(field: &str, count: usize) -> Result<usize, Problem> {
-    match count {
-        1..=LIST_MAX => Ok(count),
-        _ => Err(Problem::malformed(format!("{field} must be from 1 to {LIST_MAX}, not {count}"))),
-    }
-}
-
-pub fn page_limit(limit: Option<usize>) -> Result<usize, Problem> {
-    count_within_limit("limit", limit.unwrap_or(PAGE_DEFAULT))
 }
 
 pub fn page_answer<T>(page: &Page<T>, write_fields: impl Fn(&mut Vec<u8>, &T)) -> Response {

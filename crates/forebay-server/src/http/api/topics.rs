@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::shapes::{
-    Encoding, EncodingQuery, Event, TopicSettings, applied_status, object_answer, page_answer, page_limit,
+    Encoding, EncodingQuery, Event, PAGE_DEFAULT, TopicSettings, applied_status, object_answer, page_answer,
 };
 use crate::config::inline_schema;
 use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
@@ -44,7 +44,8 @@ pub fn routes() -> [Route; 7] {
             .gives_other(204, "Deleted.", None)
             .refuses(&[409, 422]),
         Route::new(Method::GET, "/v1/topics/{topic}/events", Access::Admin, browse)
-            .about("listEvents", "List a topic's events", "Oldest first. Nothing is consumed.")
+            .about("listEvents", "List a topic's events", "Oldest first, consuming nothing. The list ends with an empty page whose `next` is `null`; to follow the \
+                 topic, ask again with the same `after`.")
             .query::<BrowseQuery>()
             .gives::<EventPage>(200, "A page, which stops early once its bodies reach 8 MiB.")
             .refuses(&[422]),
@@ -156,7 +157,9 @@ async fn browse(call: Arc<Call>) -> Answer {
         (Some(after), false) => Browse::After(after),
         (Some(_), true) => return Err(Problem::malformed("give either after or last, not both")),
     };
-    let page = call.app.engine.browse(&call.name, from, page_limit(query.limit)?).await?;
+    let mut page = call.app.engine.browse(&call.name, from, query.limit.unwrap_or(PAGE_DEFAULT)).await?;
+    // A topic can always be continued, but a loop that follows `next` must come to an end.
+    page.next = page.next.filter(|_| !page.items.is_empty());
     Ok(page_answer(&page, |out, event| wire::write_event_fields(out, event, &call.name, query.encoding.is_some())))
 }
 
