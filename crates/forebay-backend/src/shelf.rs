@@ -107,9 +107,10 @@ impl Shelf<'_> {
         Ok(self.db.prepare_cached(sql)?.query_row([self.owner], |row| row.get(0))?)
     }
 
-    /// Calls `visit` with the `seq` of each row below `limit`: those of the log in order, then the copies.
+    /// Calls `visit` with the `seq` of each row that a seek to `limit` leaves behind: those of the log below it,
+    /// in order, and then every redriven copy, since the log may not have its event or may replay it as well.
     pub fn each_seq_below(self, limit: Seq, mut visit: impl FnMut(Seq)) -> Result<()> {
-        let sql = "SELECT seq FROM shelf INDEXED BY shelf_by_seq WHERE owner = ? AND seq < ? ORDER BY copy, seq";
+        let sql = "SELECT seq FROM shelf INDEXED BY shelf_by_seq WHERE owner = ? AND (seq < ? OR copy > 0) ORDER BY copy, seq";
         let mut select = self.db.prepare_cached(sql)?;
         for seq in select.query_map((self.owner, bound(limit)), |row| row.get(0))? {
             visit(seq?);

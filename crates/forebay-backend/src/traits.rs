@@ -117,7 +117,8 @@ pub trait Feed: Send {
     /// Never waits for new events. After an error the feed is dead.
     async fn exchange(&mut self, request: Request) -> Result<Response>;
 
-    /// Moves the subscription, durably. Unfinished events before the new place count as `skipped`; from there on,
+    /// Moves the subscription, durably. Unfinished events before the new place, and redriven ones, count as
+    /// `skipped`; from there on,
     /// every event is unread and has no attempts. Dead letters stay. After a success, the feed must be attached afresh.
     async fn seek(&mut self, to: SeekTo) -> Result<()>;
 

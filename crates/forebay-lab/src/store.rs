@@ -150,8 +150,8 @@ impl Feed {
     pub fn seek(&mut self, log: &Log, seq: Seq) {
         self.attach(log);
         let seq = seq.clamp(log.first(), log.end.seq);
-        let covered: BTreeSet<Seq> = self.rows.values().map(|row| row.seq).filter(|row| *row >= seq).collect();
-        self.tally.skipped += (self.rows.len() - covered.len()) as u64 + seq.saturating_sub(self.cursor);
+        let left = self.rows.values().filter(|row| row.seq < seq || row.copy.is_some()).count() as u64;
+        self.tally.skipped += left + seq.saturating_sub(self.cursor);
         let (losses, dead) = (std::mem::take(&mut self.losses), std::mem::take(&mut self.dead));
         *self = Self { tally: self.tally, losses, dead, copies_made: self.copies_made, ..Self::new(seq) };
     }

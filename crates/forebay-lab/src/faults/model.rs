@@ -44,6 +44,8 @@ pub(super) struct Model {
     events: HashMap<Seq, Arc<Event>>,
     /// How many times each event is in the backlog: twice, if it was redriven after a seek back.
     unfinished: HashMap<Seq, u32>,
+    /// How many of those times are redriven copies.
+    copies: HashMap<Seq, u32>,
     pub received: u64,
     pub tally: Tally,
     dead: Vec<Seq>,
@@ -107,7 +109,7 @@ impl Model {
     }
 
     pub fn commit(&mut self, now: Timestamp, licence: &Licence, change: &Change) -> Checked {
-        let (&Place { seq, .. }, fate) = match change {
+        let (&Place { seq, copy, .. }, fate) = match change {
             Change::Finish { place, fate } => (place, *fate),
             Change::Bury { place, .. } => (place, Fate::Dead),
             Change::Shelve(_) | Change::Rewrite { .. } => return Ok(()),
@@ -131,13 +133,17 @@ impl Model {
             Some(1) => {}
             Some(times) => drop(self.unfinished.insert(seq, times - 1)),
         }
+        *self.copies.entry(seq).or_default() -= u32::from(copy.is_some());
         self.tally.count(fate, 1);
         self.dead.extend((fate == Fate::Dead).then_some(seq));
         Ok(())
     }
 
     pub fn seek(&mut self, to: Seq, end: Seq) {
-        let kept = self.unfinished.keys().filter(|seq| **seq >= to).count() as u64;
+        let is_original = |seq: &Seq, times: u32| times > self.copies.get(seq).copied().unwrap_or(0);
+        let kept =
+            self.unfinished.iter().filter(|(seq, times)| **seq >= to && is_original(seq, **times)).count() as u64;
+        self.copies.clear();
         self.tally.skipped += self.backlog() - kept;
         self.received += end - to - kept;
         self.unfinished = (to..end).map(|seq| (seq, 1)).collect();
@@ -148,6 +154,7 @@ impl Model {
     pub fn redrive(&mut self) {
         for seq in self.dead.drain(..) {
             *self.unfinished.entry(seq).or_default() += 1;
+            *self.copies.entry(seq).or_default() += 1;
             self.redriven.insert(seq);
         }
         self.tally.dead = 0;

@@ -1,0 +1,96 @@
+use std::time::Duration;
+
+use forebay_core::dispatcher::Outcome;
+use forebay_core::settings::Mode;
+use forebay_core::vitals::CircuitState;
+use serde_json::json;
+
+use crate::rig::{Rig, ids, rejected, seconds, unavailable};
+
+#[test]
+fn a_retry_is_due_to_the_microsecond_across_a_restart() {
+    let mut rig = Rig::new(Mode::Push, json!({"backoff": "exponential", "retry_delay": "1s"}));
+    rig.publish_plain(1);
+    for (attempt, wait) in [(1, 1), (2, 2), (3, 4)] {
+        let push = rig.push();
+        assert_eq!(push[0].attempt, attempt);
+        rig.answer(&push, &rejected());
+        rig.restart();
+        rig.wait(seconds(wait) - Duration::from_micros(1));
+        assert!(rig.push().is_empty());
+        rig.wait(Duration::from_micros(1));
+    }
+}
+
+#[test]
+fn a_day_of_outage_makes_no_dead_letter() {
+    let mut rig = Rig::new(Mode::Push, json!({"max_attempts": 1}));
+    rig.publish_plain(50);
+    for _ in 0..24 * 60 {
+        rig.serve(|_| unavailable());
+        rig.wait(seconds(60));
+    }
+    rig.serve(|_| Outcome::Success);
+    assert_eq!((rig.ledger().acked, rig.ledger().dead), (50, 0));
+}
+
+#[test]
+fn the_probe_is_the_event_tried_least_and_goes_alone() {
+    let mut rig = Rig::new(Mode::Push, json!({"breaker_threshold": 2, "retry_delay": "0s", "concurrency": 1}));
+    rig.publish_plain(3);
+    assert_eq!(rig.serve(|_| rejected()), [[1], [1]]);
+    assert_eq!(rig.vitals().circuit_state, CircuitState::Open);
+
+    rig.wait(seconds(60));
+    assert_eq!(rig.serve(|_| rejected()), [[2]]);
+    rig.wait(seconds(60));
+    let probe = rig.push();
+    assert_eq!((ids(&probe), rig.vitals().circuit_state), (vec![3], CircuitState::HalfOpen));
+    assert!(rig.push().is_empty());
+    rig.answer(&probe, &Outcome::Success);
+    assert_eq!(rig.vitals().circuit_state, CircuitState::Closed);
+}
+
+#[test]
+fn throttling_counts_toward_the_breaker_and_spends_attempts_only_without_one() {
+    for (threshold, dead, circuit) in [(3, 0, CircuitState::Open), (0, 1, CircuitState::Closed)] {
+        let mut rig =
+            Rig::new(Mode::Push, json!({"breaker_threshold": threshold, "retry_delay": "0s", "max_attempts": 2}));
+        rig.publish_plain(1);
+        rig.serve(|_| Outcome::Throttled { error: "HTTP 429".into() });
+        assert_eq!((rig.ledger().dead, rig.vitals().circuit_state), (dead, circuit));
+    }
+}
+
+#[test]
+fn a_lapsed_pull_counts_once_and_its_events_take_their_last_attempt_alone() {
+    let mut rig = Rig::new(Mode::Pull, json!({"max_attempts": 2, "retry_delay": "0s", "breaker_threshold": 2}));
+    rig.publish_plain(20);
+    assert_eq!(rig.pull(100).len(), 20);
+    rig.wait(seconds(31));
+    assert_eq!((rig.vitals().consecutive_failures, rig.vitals().circuit_state), (1, CircuitState::Closed));
+    rig.publish_plain(2);
+    for id in 1..=20 {
+        assert_eq!(ids(&rig.pull(100)), [id]);
+    }
+    assert_eq!(ids(&rig.pull(100)), [21, 22]);
+}
+
+#[test]
+fn requeue_pauses_between_cycles_even_with_no_retry_delay() {
+    let mut rig = Rig::new(Mode::Push, json!({"dead_letter": "requeue", "max_attempts": 2, "retry_delay": "0s"}));
+    rig.publish_plain(1);
+    assert_eq!(rig.serve(|_| rejected()).len(), 2);
+    rig.wait(seconds(1));
+    assert_eq!(rig.push()[0].attempt, 1);
+}
+
+#[test]
+fn a_rejected_batch_is_halved_until_the_bad_event_stands_alone() {
+    let mut rig = Rig::new(Mode::Push, json!({"push_batch": 8, "max_attempts": 1, "breaker_threshold": 2}));
+    rig.publish_plain(8);
+    let pushes = rig.serve(|ids| if ids.contains(&3) { rejected() } else { Outcome::Success });
+    let expected: [&[u64]; 7] = [&[1, 2, 3, 4, 5, 6, 7, 8], &[1, 2, 3, 4], &[1, 2], &[3, 4], &[3], &[4], &[5, 6, 7, 8]];
+    assert_eq!(pushes, expected);
+    assert_eq!((rig.ledger().acked, rig.ledger().dead), (7, 1));
+}
