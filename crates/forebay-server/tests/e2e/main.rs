@@ -6,6 +6,7 @@ mod access;
 mod backlog;
 mod check;
 mod cli;
+mod cluster;
 mod consume;
 mod failure;
 #[cfg(feature = "redis")]
