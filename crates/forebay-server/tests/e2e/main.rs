@@ -5,6 +5,7 @@ mod harness;
 mod access;
 mod backlog;
 mod check;
+mod bunny;
 mod cli;
 mod cluster;
 mod consume;
