@@ -20,9 +20,9 @@ use super::{Broker, message};
 use crate::{Claim, Coordinator, Error, Lease, Peer, Result};
 
 /// The broker gives up on a silent connection after two to three of these.
-pub const HEARTBEAT_SECONDS: u16 = 3;
+pub const HEARTBEAT_SECONDS: u16 = 4;
 /// Shorter than two heartbeats.
-const LEASE_TIME: Duration = Duration::from_secs(5);
+const LEASE_TIME: Duration = Duration::from_secs(7);
 const RENEW_EVERY: Duration = Duration::from_secs(1);
 /// After a lease lapses, how long its feeds get to notice and hand their events back before another server may claim.
 const HANDBACK_TIME: Duration = Duration::from_secs(1);

@@ -19,7 +19,11 @@ pub async fn two_may_create_a_topic_at_once(rig: Rig) {
 }
 
 pub async fn partitions_never_shrink(rig: Rig) {
-    let topic = rig.backend.open_topic(&rig.name, with_partitions(2)).await.unwrap();
+    let opened = rig.backend.open_topic(&rig.name, with_partitions(2)).await;
+    if !rig.subject.kind.supports(forebay_core::capability::Capability::Partitions) {
+        return assert!(matches!(opened, Err(Error::Invalid(_))));
+    }
+    let topic = opened.unwrap();
     topic.configure(with_partitions(4)).await.unwrap();
     assert_eq!(topic.state().partitions, 4);
     assert!(matches!(topic.configure(with_partitions(3)).await, Err(Error::Invalid(_))));

@@ -29,11 +29,11 @@ async fn a_deleted_queue_is_made_again_and_its_events_are_counted_as_lost() {
 #[tokio::test(flavor = "multi_thread")]
 async fn events_purged_by_someone_else_are_counted_as_lost() {
     let (rig, native) = start().await;
-    let (_topic, mut reader, _) = rig.filled(1000).await;
-    reader.expect_waiting(1000).await;
+    let (_topic, mut reader, _) = rig.filled(3000).await;
+    reader.expect_waiting(3000).await;
     let purged: u64 = native.0.queue_purge(own_queue(&rig).into(), Default::default()).await.unwrap().into();
     assert!(purged > 0);
-    reader.expect_waiting(1000 - purged).await;
+    reader.expect_waiting(3000 - purged).await;
     reader.change([]).await;
     assert_eq!(reader.standing.tally.lost, purged);
 }

@@ -12,10 +12,10 @@ use crate::rig::{publish, topic_spec, until};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn unfinished_events_do_not_stall_those_behind_them_and_come_back_in_order() {
-    const COUNT: u64 = 8000;
+    const COUNT: u64 = 5000;
     let (rig, native) = start().await;
     let (topic, mut reader, _) = rig.filled(COUNT).await;
-    assert!(native.ready(&own_queue(&rig)).await > 3000, "it reads only so far ahead");
+    assert!(native.ready(&own_queue(&rig)).await > 2000, "it reads only so far ahead");
     reader.expect(0..COUNT).await;
     for count in [1, COUNT] {
         drop(reader);

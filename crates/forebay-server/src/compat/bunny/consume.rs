@@ -95,7 +95,9 @@ impl Consumers {
         let [wait, lease] = [self.wait, LEASE].map(forebay_core::settings::show_duration);
         let options = json!({"max": 1, "wait": wait, "lease": lease, "encoding": "base64"});
         let mut pulled: Pulled = owner.call(Method::POST, &format!("{path}/pull"), &options).await?.json()?;
-        let Some(PulledEvent { receipt, base64, content_type, attributes }) = pulled.events.pop() else { return Ok(None) };
+        let Some(PulledEvent { receipt, base64, content_type, attributes }) = pulled.events.pop() else {
+            return Ok(None);
+        };
         let status: Value = owner.get(&path).await.and_then(|reply| reply.json()).unwrap_or_default();
         let mut event = Event::default();
         event.body = BASE64_STANDARD.decode(base64)?.into();

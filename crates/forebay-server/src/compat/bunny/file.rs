@@ -169,7 +169,9 @@ impl Reader {
     }
 
     fn text(&mut self, node: &Node, key: &str) -> Option<String> {
-        self.scalar(node, key, "text, in quotes if it looks like anything else", |value| value.as_str().map(String::from))
+        self.scalar(node, key, "text, in quotes if it looks like anything else", |value| {
+            value.as_str().map(String::from)
+        })
     }
 
     fn required_text(&mut self, node: &Node, key: &str) -> Option<String> {
@@ -194,7 +196,11 @@ impl Reader {
         words.iter().find(|(word, _)| *word == written).map(|(_, meaning)| *meaning).or_else(|| {
             let names: Vec<&str> = words.iter().map(|(word, _)| *word).collect();
             let twin = nearest(&written, names.iter().copied()).map(|twin| format!("; did you mean {twin}?"));
-            self.refuse(node, key, format!("{written:?} is not one of {}{}", names.join(", "), twin.unwrap_or_default()))
+            self.refuse(
+                node,
+                key,
+                format!("{written:?} is not one of {}{}", names.join(", "), twin.unwrap_or_default()),
+            )
         })
     }
 
@@ -217,8 +223,12 @@ impl Reader {
         let variable = format!("BRP_TOKEN_{name}");
         let token = self.text(node, "token").filter(|token| !token.is_empty()).or_else(|| environment(&variable));
         match &token {
-            None => _ = self.refuse::<()>(node, "token", format!("{name} has no token here, and {variable} is not set")),
-            Some(token) if token.is_empty() => self.warn(node, "token", format!("{variable} is empty: {name} is shut out")),
+            None => {
+                _ = self.refuse::<()>(node, "token", format!("{name} has no token here, and {variable} is not set"))
+            }
+            Some(token) if token.is_empty() => {
+                self.warn(node, "token", format!("{variable} is empty: {name} is shut out"))
+            }
             Some(_) => {}
         }
         if self.identities.contains_key(&name) {
@@ -233,7 +243,11 @@ impl Reader {
             match item.to_json().as_str().map(|name| self.identities.get(name).ok_or(name)) {
                 Some(Ok(identity)) => admitted.push(identity.clone()),
                 Some(Err(name)) => {
-                    let message = forebay_core::settings::key::unknown("identity", name, self.identities.keys().map(|name| &**name));
+                    let message = forebay_core::settings::key::unknown(
+                        "identity",
+                        name,
+                        self.identities.keys().map(|name| &**name),
+                    );
                     self.errors.push(item.place.problem(message));
                 }
                 None => self.errors.push(item.place.problem("expected an identity's name")),
@@ -289,7 +303,14 @@ impl Reader {
         let dead_letter_queue = self.dead_letter_queue(node, moves, queue.as_ref()?);
         retry.dead_letter = policy;
         retry.dead_letter_topic = dead_letter_queue.as_ref().map(|queue| queue.topic.clone());
-        Some(Subscriber { queue: queue?, target: target?, prefetch: prefetch?, timeout: timeout?, retry, dead_letter_queue })
+        Some(Subscriber {
+            queue: queue?,
+            target: target?,
+            prefetch: prefetch?,
+            timeout: timeout?,
+            retry,
+            dead_letter_queue,
+        })
     }
 
     fn dead_letter_queue(&mut self, node: &Node, is_wanted: bool, own: &Queue) -> Option<Queue> {
@@ -300,11 +321,15 @@ impl Reader {
                 self.warn(node, KEY, "has no effect unless deadLetterPolicy is dlq");
                 None
             }
-            (true, None) => self.refuse(node, KEY, format!("is required, since {}'s deadLetterPolicy is dlq", own.name)),
+            (true, None) => {
+                self.refuse(node, KEY, format!("is required, since {}'s deadLetterPolicy is dlq", own.name))
+            }
             (true, Some(_)) => match self.queue(node, KEY)? {
-                queue if queue.name == own.name => {
-                    self.refuse(node, KEY, format!("dead letters would loop: {} is this subscriber's own queue", own.name))
-                }
+                queue if queue.name == own.name => self.refuse(
+                    node,
+                    KEY,
+                    format!("dead letters would loop: {} is this subscriber's own queue", own.name),
+                ),
                 queue => Some(queue),
             },
         }

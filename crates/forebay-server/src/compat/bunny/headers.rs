@@ -57,6 +57,7 @@ pub fn attributes(headers: &HeaderMap, message_id: String) -> Result<Attributes,
 /// The headers that describe a message; `None` where it lacks the property.
 pub fn describe(event: &Event) -> impl Iterator<Item = (HeaderName, Option<HeaderValue>)> {
     let properties = [MESSAGE_ID, CORRELATION_ID, APP_ID].into_iter();
-    let properties = properties.map(|(header, attribute)| (header, event.attributes.get(attribute).map(|text| value(text))));
+    let properties =
+        properties.map(|(header, attribute)| (header, event.attributes.get(attribute).map(|text| value(text))));
     properties.chain([(CONTENT_TYPE, event.content_type.as_deref().map(value))])
 }

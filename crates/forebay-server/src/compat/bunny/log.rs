@@ -24,7 +24,9 @@ impl Log {
             "" => "info".into(),
             "fatal" => "error".into(),
             level @ ("error" | "warn" | "info" | "debug" | "trace") => level.into(),
-            _ => return Err(format!("BRP_LOG_LEVEL: {written:?} is not one of fatal, error, warn, info, debug, trace")),
+            _ => {
+                return Err(format!("BRP_LOG_LEVEL: {written:?} is not one of fatal, error, warn, info, debug, trace"));
+            }
         };
         Ok(Self { level, pretty: environment("BRP_LOG_PRETTY").is_some_and(|pretty| pretty == "true") })
     }

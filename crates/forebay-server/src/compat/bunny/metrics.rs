@@ -133,7 +133,9 @@ impl Display for Metrics {
         let mut counter = |name, help, read: fn(&SubscriberMetrics) -> &AtomicU64| {
             introduce(out, name, "counter", help)?;
             let counts = subscribers.iter().map(|(labels, metrics)| (labels, read(metrics).load(Ordering::Relaxed)));
-            counts.filter(|(_, count)| *count > 0).try_for_each(|(labels, count)| writeln!(out, "{name}{{{labels}}} {count}"))
+            counts
+                .filter(|(_, count)| *count > 0)
+                .try_for_each(|(labels, count)| writeln!(out, "{name}{{{labels}}} {count}"))
         };
         counter("subscriber_failed_messages", "Messages whose first attempt failed.", |metrics| &metrics.failed)?;
         counter("subscriber_dead_messages", "Messages whose last attempt failed.", |metrics| &metrics.dead)

@@ -10,7 +10,10 @@ pub const JSON: HeaderValue = HeaderValue::from_static("application/json; charse
 
 #[derive(Debug)]
 pub enum Refusal {
-    Schema { position: usize, reason: String },
+    Schema {
+        position: usize,
+        reason: String,
+    },
     BadHeader(String),
     /// The body did not all arrive.
     Unread(StatusCode, String),

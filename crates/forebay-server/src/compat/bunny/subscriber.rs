@@ -102,7 +102,8 @@ impl Pusher {
 
 impl Handler for Pusher {
     async fn handle(&self, delivery: Delivery) -> Result<(), Failure> {
-        let mut attempt = Attempt { pusher: self, number: delivery.attempt, began: Instant::now(), status: Status::TimedOut };
+        let mut attempt =
+            Attempt { pusher: self, number: delivery.attempt, began: Instant::now(), status: Status::TimedOut };
         let sent = self.endpoint.send(self.request(&delivery)).await;
         attempt.status = sent.as_ref().map_or(Status::Unreachable, |answer| answer.status.into());
         let mut answer = sent?;

@@ -84,7 +84,8 @@ impl BunnyFile {
         let mut takers = BTreeMap::new();
         let subscribers = self.subscribers.iter().map(|subscriber| (&subscriber.queue, Some(subscriber)));
         for (queue, subscriber) in subscribers.chain(self.consumers.iter().map(|consumer| (&consumer.queue, None))) {
-            let takers = takers.entry(&queue.name).or_insert(Takers { queue, subscribers: vec![], has_consumer: false });
+            let takers =
+                takers.entry(&queue.name).or_insert(Takers { queue, subscribers: vec![], has_consumer: false });
             takers.subscribers.extend(subscriber);
             takers.has_consumer |= subscriber.is_none();
         }
@@ -123,7 +124,9 @@ impl BunnyFile {
         }
         for queue in self.queues() {
             if queue.name != queue.topic && draft.get(&["topics", &queue.topic]).is_none() {
-                draft.notes.push(queue.place.problem(format!("the queue {:?} is the topic {}", queue.name, queue.topic)));
+                draft
+                    .notes
+                    .push(queue.place.problem(format!("the queue {:?} is the topic {}", queue.name, queue.topic)));
             }
             offer_all(draft, "topics", queue, self.topic_settings(queue));
         }
@@ -161,7 +164,10 @@ impl BunnyFile {
                 note(&other.queue, format!("the subscriber {target} has no equivalent: a subscription has one target"));
             }
             if takers.has_consumer {
-                note(&first.queue, "its consumer has no equivalent: a subscription with a target cannot be pulled".into());
+                note(
+                    &first.queue,
+                    "its consumer has no equivalent: a subscription with a target cannot be pulled".into(),
+                );
             }
         }
         draft.notes.extend(notes);

@@ -54,7 +54,8 @@ fn subscribers_keep_their_meaning_however_the_file_was_saved() {
 
 #[test]
 fn what_can_never_work_is_refused_with_its_line_and_key() {
-    let subscriber = |lines: &str| format!("subscribers:\n  - queueName: q\n    target: http://127.0.0.1:9\n    {lines}\n");
+    let subscriber =
+        |lines: &str| format!("subscribers:\n  - queueName: q\n    target: http://127.0.0.1:9\n    {lines}\n");
     let cases = [
         (String::new(), "config.yml: expected a mapping"),
         ("{}\n---\n{}".into(), "not valid YAML"),
@@ -66,7 +67,10 @@ fn what_can_never_work_is_refused_with_its_line_and_key() {
         ("consumers:\n  - queueName: q\n    identities: [who]".into(), ":3: consumers[0].identities[0]: "),
         ("publishers:\n  - queueName: q\n    confirm: yes".into(), ":3: publishers[0].confirm: expected true"),
         ("publishers:\n  - {queueName: q, contentType: json, schema: {type: object}}".into(), "RFC 8927"),
-        ("identities:\n  - name: depot".into(), ":2: identities[0].token: depot has no token here, and BRP_TOKEN_depot"),
+        (
+            "identities:\n  - name: depot".into(),
+            ":2: identities[0].token: depot has no token here, and BRP_TOKEN_depot",
+        ),
         ("identities:\n  - {name: a, token: sesame".into(), "not valid YAML"),
         ("subscribers:\n  - queueName: q".into(), "config.yml:2: subscribers[0].target: this key is required"),
         (subscriber("").replace("http:", "ftp:"), ":3: subscribers[0].target: the URL must begin with http"),
@@ -75,7 +79,10 @@ fn what_can_never_work_is_refused_with_its_line_and_key() {
         (subscriber("deadLetterPolicy: dql"), ":4: subscribers[0].deadLetterPolicy: \"dql\" is not one of"),
         (subscriber("deadLetterPolicy: dql"), "did you mean dlq?"),
         (subscriber("deadLetterPolicy: dlq"), "deadLetterQueueName: is required"),
-        (subscriber("deadLetterPolicy: dlq\n    deadLetterQueueName: q"), ":5: subscribers[0].deadLetterQueueName: dead"),
+        (
+            subscriber("deadLetterPolicy: dlq\n    deadLetterQueueName: q"),
+            ":5: subscribers[0].deadLetterQueueName: dead",
+        ),
     ];
     for (file, message) in cases {
         let ran = run(&["check"], &file, &[]);
@@ -112,7 +119,8 @@ subscribers:
 fn a_converted_file_stands_alone_and_names_what_has_no_equivalent() {
     let variables = [("BRP_TOKEN_depot", "sesame"), ("BRP_CONN_STR", "amqp://me:sesame@127.0.0.1:9")];
     let converted = run(&["convert"], FULL, &variables).ok();
-    for text in ["identities have no equivalent", "Type Definition has no equivalent", "broker_name = \"lost parcels\""] {
+    for text in ["identities have no equivalent", "Type Definition has no equivalent", "broker_name = \"lost parcels\""]
+    {
         assert!(converted.contains(text) && !converted.contains("sesame"), "{text}\n{converted}");
     }
 

@@ -133,7 +133,8 @@ pub fn subscribers_and_consumers_of_one_queue_compete(store: Store) {
         target.respond(move |_| opening.lock().recv().map_or(204, |()| 500));
         open
     });
-    let subscriber = |index: usize| json!({"queueName": queue, "target": targets[index].url, "prefetch": index + 1, "timeout": 0});
+    let subscriber =
+        |index: usize| json!({"queueName": queue, "target": targets[index].url, "prefetch": index + 1, "timeout": 0});
     let route = json!([{"queueName": queue}]);
     let file = json!({"publishers": route, "consumers": route, "subscribers": [subscriber(0), subscriber(1)]});
     let bunny = Bunny::start(store, file);

@@ -102,7 +102,8 @@ fn without_its_broker_it_answers_502_and_then_recovers() {
 #[test]
 fn a_deleted_queue_is_made_again_and_its_subscriber_resumes() {
     let (neighbour, target, queue) = (Neighbour::connect(), Target::start(), queue());
-    let file = json!({"publishers": [{"queueName": queue}], "subscribers": [{"queueName": queue, "target": target.url}]});
+    let file =
+        json!({"publishers": [{"queueName": queue}], "subscribers": [{"queueName": queue, "target": target.url}]});
     let bunny = Bunny::start(Store::RabbitMq, file);
     bunny.publish(&queue, "before");
     bunny.server.settles(&queue, &[("acked", 1), ("pending", 0)]);

@@ -46,7 +46,8 @@ pub fn requests_are_checked_in_bunnys_order_and_refused_in_its_words(store: Stor
     let bunny = Bunny::start(store, file);
     let path = format!("/publish/{queue}");
     let post = || bunny.request("POST", &path);
-    let signed = |request: Request, name, token| request.header("x-bunny-identity", name).header("x-bunny-token", token);
+    let signed =
+        |request: Request, name, token| request.header("x-bunny-identity", name).header("x-bunny-token", token);
     let till = || signed(post(), "till", "till-token");
     let typed = |body: &str| till().header("content-type", "Application/JSON; charset=utf-8").body(body);
     let good = r#"{"at": "2026-01-31 09:00:00Z"}"#;
