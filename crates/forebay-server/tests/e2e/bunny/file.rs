@@ -36,7 +36,10 @@ fn run(command: &[&str], file: impl AsRef<[u8]>, variables: &[(&str, &str)]) -> 
 }
 
 fn resolved(file: impl AsRef<[u8]>) -> Value {
-    run(&["check", "--json"], file, &[("BRP_TOKEN_depot", "sesame")]).json()
+    let mut checked = run(&["check", "--json"], file, &[("BRP_TOKEN_depot", "sesame")]).json();
+    // It names the run's own folder.
+    checked["server"]["data_dir"].take();
+    checked
 }
 
 #[test]
