@@ -24,7 +24,10 @@ fn a_setting_that_a_back_end_cannot_honour_names_those_that_can() {
         topic_refusal("embedded", json!({"durability": "replicated"})),
         "topics.t.durability: the embedded store does not support durability = \"replicated\"; RabbitMQ and Kafka do"
     );
-    assert_mentions(&topic_refusal("kafka", json!({"dedup_window": "1h"})), &["the embedded store does"]);
+    assert_mentions(
+        &topic_refusal("kafka", json!({"dedup_window": "1h"})),
+        &["Kafka does not", "; the embedded store"],
+    );
     assert_mentions(&topic_refusal("embedded", json!({"field": "body"})), &["Redis does"]);
     assert_mentions(&topic_refusal("rabbit", json!({"partitions": 3})), &["topics.t.partitions"]);
     assert_mentions(&topic_refusal("kafak", json!({})), &["defaults.topic.backend", "did you mean \"kafka\""]);
