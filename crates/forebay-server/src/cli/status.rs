@@ -129,7 +129,8 @@ fn detail(status: SubscriptionStatus) -> String {
     let summary = fields([
         ("Subscription", format!("{}{declared}", status.name)),
         ("Topics", status.topics.join(", ")),
-        ("State", format!("{}, by {}", state(&status), word(status.mode))),
+        ("Mode", word(status.mode)),
+        ("State", state(&status)),
         ("Behind", format!("{}, with {} waiting", span(status.lag_seconds), HumanBytes(status.backlog_bytes))),
         ("Next loss", next_loss(&status)),
         ("Rates", format!("{}/s in, {}/s out{each}", rate(status.publish_rate), rate(status.finish_rate))),

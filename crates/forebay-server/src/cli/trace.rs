@@ -27,7 +27,7 @@ pub async fn cmd_trace(args: TraceArgs) -> CommandResult {
         let standings = if event.subscriptions.is_empty() {
             "Nobody subscribes to this topic.".into()
         } else {
-            let headings = ["SUBSCRIPTION", "STATE", ">ATTEMPTS", "NEXT TRY", "LAST ERROR"];
+            let headings = ["SUBSCRIPTION", "STATE", ">ATTEMPTS SPENT", "NEXT TRY", "LAST ERROR"];
             table(headings, event.subscriptions.iter().map(row))
         };
         paragraphs([event.in_full(), standings])
