@@ -38,3 +38,8 @@ def relay(server):
 @pytest.fixture
 def redis_url():
     return os.environ.get("REDIS_URL") or pytest.fail("REDIS_URL is not set: run under scripts/with-brokers")
+
+
+@pytest.fixture
+def amqp_url():
+    return os.environ.get("AMQP_URL") or pytest.fail("AMQP_URL is not set: run under scripts/with-brokers")

@@ -259,8 +259,9 @@ app = forebay.App(sys.argv[1])
 
 @app.handler("t", name="s", timeout="1h", order_by="none")
 def handle(event):
-    if event.data == 500:
-        print("running", flush=True)
+    # Stays in the first event past 500 that has others waiting behind it in this process.
+    if event.data > 500 and app.client.status("s")["ledger"]["lag"] < 999 - event.data:
+        print(event.data + 1, flush=True)
         input()
 
 app.run()
@@ -275,15 +276,15 @@ def test_a_signal_finishes_the_running_event_and_releases_the_unstarted(server, 
     command = [sys.executable, "-c", WORKER, relay.url]
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
         try:
-            assert worker.stdout.readline() == b"running\n"
+            started = int(worker.stdout.readline())
             worker.send_signal(how)
             until(lambda: b"/release " in relay.sent, "the release")
             worker.communicate(b"\n", PATIENCE)
         finally:
             worker.kill()
     assert worker.returncode == 0
-    assert server.status("s")["ledger"]["acked"] == 501
+    assert server.status("s")["ledger"]["acked"] == started
     rest = []
-    while len(rest) < 499:
+    while len(rest) < 1000 - started:
         rest += until(lambda: client.pull("s", max=1000, wait=1))
-    assert sorted((event.data, event.attempt) for event in rest) == [(n, 1) for n in range(501, 1000)]
+    assert sorted((event.data, event.attempt) for event in rest) == [(n, 1) for n in range(started, 1000)]

@@ -74,9 +74,14 @@ def test_without_retries_a_lost_answer_is_reported_as_unknown(server, relay):
 
 
 @pytest.mark.brokers
-def test_on_a_broker_no_key_is_sent_and_an_unknown_outcome_is_not_retried(server, relay, redis_url):
+def test_where_keys_are_refused_none_is_sent_and_an_unknown_outcome_is_not_retried(server, relay, amqp_url):
     topic = f"python-{os.urandom(6).hex()}"
-    server.start(toml_table("backends.r", url=redis_url), toml_table(f"topics.{topic}", backend="r"))
+    server.start(
+        toml_table("backends.r", url=amqp_url),
+        toml_table(f"topics.{topic}", backend="r"),
+        toml_table(f"subscriptions.{topic}-s", topics=[topic]),
+    )
+    until(lambda: server.status(f"{topic}-s")["state"] == "active", "the queue")
     client = Client(relay.url)
     client.publish(topic, 1)
     relay.answers_to_lose = 1
@@ -85,7 +90,7 @@ def test_on_a_broker_no_key_is_sent_and_an_unknown_outcome_is_not_retried(server
     assert raised.value.outcome_unknown
     with pytest.raises(ForebayError, match="idempotency"):
         client.publish(topic, 3, idempotency_key="mine")
-    assert [event["data"] for event in server.ok("GET", f"/v1/topics/{topic}/events")["events"]] == [1, 2]
+    server.settles(f"{topic}-s", received=2)
 
 
 def test_a_schema_error_about_idempotency_does_not_turn_the_keys_off(server, relay):

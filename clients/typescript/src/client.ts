@@ -104,7 +104,7 @@ export class Client {
       const error = asForebayError(caught);
       if (error.status !== 422 || !error.detail.includes("idempotency")) throw error;
     }
-    // A broker keeps no idempotency keys. Only success proves that they were the cause of the refusal.
+    // Some brokers keep no idempotency keys. Only success proves that they were the cause of the refusal.
     const ids = await this.#store(topic, entries);
     this.#topicsWithoutDedup.add(topic);
     return ids;

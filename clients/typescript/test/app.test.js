@@ -158,8 +158,9 @@ import { App } from "forebay";
 
 const app = new App(process.argv[1]);
 app.handler("t", { name: "s", timeout: "1h" }, async ({ data }) => {
-  if (data !== 500) return;
-  console.log("running");
+  // Stays in the first event past 500 that has others waiting behind it in this process.
+  if (data <= 500 || (await app.client.status("s")).ledger.lag >= 999 - data) return;
+  console.log(String(data + 1));
   await once(process.stdin.resume(), "end");
 });
 await app.run();
@@ -172,18 +173,18 @@ for (const signal of ["SIGTERM", "SIGINT"]) {
     await client.publishBatch("t", range(1000));
     const worker = spawn(process.execPath, ["--input-type=module", "-e", WORKER, relay.url]);
     t.after(() => worker.kill("SIGKILL"));
-    await once(worker.stdout, "data");
+    const started = Number(await once(worker.stdout, "data"));
     worker.kill(signal);
     await until(() => relay.count("/release ") > 0);
     worker.stdin.end();
     assert.deepEqual(await once(worker, "exit"), [0, null]);
-    assert.equal((await client.status("s")).ledger.acked, 501);
+    assert.equal((await client.status("s")).ledger.acked, started);
     const rest = [];
-    while (rest.length < 499) rest.push(...(await client.pull("s", { max: 1000, wait: 1000 })));
+    while (rest.length < 1000 - started) rest.push(...(await client.pull("s", { max: 1000, wait: 1000 })));
     const tries = rest.map((event) => [event.data, event.attempt]).sort(([a], [b]) => a - b);
     assert.deepEqual(
       tries,
-      range(499).map((n) => [501 + n, 1]),
+      range(1000 - started).map((n) => [started + n, 1]),
     );
   });
 }

@@ -59,17 +59,23 @@ test("a lost answer is retried and stores nothing twice", async (t) => {
   assert.deepEqual([relay.count("POST "), await server.holds("t")], [3, [1, 2, 3]]);
 });
 
-test("on a broker no key is sent, and an unknown outcome is not retried", async (t) => {
-  const [url, topic] = [process.env.REDIS_URL, `node-${randomUUID()}`];
-  assert.ok(url, "REDIS_URL is not set: run under scripts/with-brokers");
-  const server = await Server.started(t, table("backends.r", { url }), table(`topics.${topic}`, { backend: "r" }));
+test("where keys are refused none is sent, and an unknown outcome is not retried", async (t) => {
+  const [url, topic] = [process.env.AMQP_URL, `node-${randomUUID()}`];
+  assert.ok(url, "AMQP_URL is not set: run under scripts/with-brokers");
+  const server = await Server.started(
+    t,
+    table("backends.r", { url }),
+    table(`topics.${topic}`, { backend: "r" }),
+    table(`subscriptions.${topic}-s`, { topics: [topic] }),
+  );
+  await until(async () => (await server.get(`/v1/subscriptions/${topic}-s`)).state === "active");
   const relay = await startRelay(t, server);
   const client = new Client(relay.url);
   await client.publish(topic, 1);
   relay.answersToLose = 1;
   await assert.rejects(client.publish(topic, 2), { outcomeUnknown: true });
   await assert.rejects(client.publish(topic, 3, { idempotencyKey: "mine" }), /idempotency/);
-  assert.deepEqual(await server.holds(topic), [1, 2]);
+  await server.settles(`${topic}-s`, { received: 2 });
 });
 
 test("a publish waits for a server that starts later, and knows that nothing was stored if none does", async (t) => {

@@ -95,7 +95,7 @@ class Client:
         except ForebayError as error:
             if error.status != 422 or "idempotency" not in error.detail:
                 raise
-        # A broker keeps no idempotency keys. Only success proves that they were the cause of the refusal.
+        # Some brokers keep no idempotency keys. Only success proves that they were the cause of the refusal.
         ids = self._store(topic, entries)
         self._topics_without_dedup.add(topic)
         return ids
