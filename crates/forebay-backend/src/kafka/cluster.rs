@@ -67,6 +67,18 @@ impl ClientContext for Witness {
 
 impl ConsumerContext for Witness {}
 
+/// For clients whose errors reach their callers anyway. The default logs each, even a partition's end, as an error.
+#[derive(Clone)]
+pub(super) struct Quiet;
+
+impl ClientContext for Quiet {
+    fn error(&self, _: KafkaError, _: &str) {}
+}
+
+impl ConsumerContext for Quiet {}
+
+pub(super) type Fetcher = BaseConsumer<Quiet>;
+
 pub(super) struct Cluster {
     pub options: Options,
     /// For questions. It never fetches, so no answer queues behind a long poll.

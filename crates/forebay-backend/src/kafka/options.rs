@@ -102,7 +102,8 @@ impl Options {
     /// For partitions assigned by hand. `out_of_range` is `error` or `earliest`.
     pub fn consumer(&self, group: &str, out_of_range: &str) -> ClientConfig {
         let mut config = self.client(&[
-            ("queued.min.messages", "20000"),
+            // The size counts only values, so this is what bounds records that are mostly headers.
+            ("queued.min.messages", "5000"),
             ("queued.max.messages.kbytes", "4096"),
             ("fetch.max.bytes", "2097152"),
             ("max.partition.fetch.bytes", "524288"),

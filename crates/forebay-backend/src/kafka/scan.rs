@@ -5,13 +5,13 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset};
 
 use super::admin::partition_list;
-use super::cluster::{Cluster, Detached, REQUEST, plainly};
+use super::cluster::{Cluster, Detached, Fetcher, Quiet, REQUEST, plainly};
 use crate::Result;
 
 /// librdkafka assigns partitions only to a consumer that names a group. This one is never joined or committed to.
@@ -19,12 +19,9 @@ const GROUP: &str = "forebay.reader";
 
 impl Cluster {
     /// A consumer of each `(partition, offset)`, or of the oldest record after it. Blocks.
-    pub fn reader(
-        &self,
-        topic: &str,
-        from: impl IntoIterator<Item = (i32, i64)>,
-    ) -> KafkaResult<Detached<BaseConsumer>> {
-        let consumer: Detached<BaseConsumer> = Detached::new(self.options.consumer(GROUP, "earliest").create()?);
+    pub fn reader(&self, topic: &str, from: impl IntoIterator<Item = (i32, i64)>) -> KafkaResult<Detached<Fetcher>> {
+        let consumer: Detached<Fetcher> =
+            Detached::new(self.options.consumer(GROUP, "earliest").create_with_context(Quiet)?);
         assign(&consumer, topic, from)?;
         Ok(consumer)
     }
@@ -55,11 +52,7 @@ impl Cluster {
 }
 
 /// Adds partitions to a consumer's assignment. Blocks.
-pub(super) fn assign(
-    consumer: &BaseConsumer,
-    topic: &str,
-    from: impl IntoIterator<Item = (i32, i64)>,
-) -> KafkaResult<()> {
+pub(super) fn assign(consumer: &Fetcher, topic: &str, from: impl IntoIterator<Item = (i32, i64)>) -> KafkaResult<()> {
     let from = from.into_iter().map(|(partition, offset)| (partition, Offset::Offset(offset)));
     consumer.incremental_assign(&partition_list(topic, from)?)?;
     // Left alone, librdkafka looks for the leaders only at its next scan, up to a second later.
@@ -67,7 +60,7 @@ pub(super) fn assign(
 }
 
 fn read(
-    consumer: &BaseConsumer,
+    consumer: &Fetcher,
     mut stretches: HashMap<i32, Range<i64>>,
     mut visit: impl FnMut(&BorrowedMessage<'_>) -> ControlFlow<()>,
 ) -> KafkaResult<()> {

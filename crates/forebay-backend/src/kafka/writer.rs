@@ -11,7 +11,7 @@ use rdkafka::message::OwnedHeaders;
 use rdkafka::producer::future_producer::Delivery;
 use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord, Producer};
 
-use super::cluster::{Detached, REQUEST};
+use super::cluster::{Detached, Quiet, REQUEST};
 
 #[derive(Default)]
 pub(super) struct Outgoing {
@@ -32,20 +32,20 @@ impl Outgoing {
 
 pub(super) struct Writer {
     config: ClientConfig,
-    producer: Mutex<Arc<Detached<FutureProducer>>>,
+    producer: Mutex<Arc<Detached<FutureProducer<Quiet>>>>,
 }
 
 impl Writer {
     pub fn new(config: ClientConfig) -> KafkaResult<Self> {
-        Ok(Self { producer: Mutex::new(Arc::new(Detached::new(config.create()?))), config })
+        Ok(Self { producer: Mutex::new(Arc::new(Detached::new(config.create_with_context(Quiet)?))), config })
     }
 
     /// An idempotent producer that has lost track of its sequence refuses everything, so it is replaced.
-    fn producer(&self) -> KafkaResult<Arc<Detached<FutureProducer>>> {
+    fn producer(&self) -> KafkaResult<Arc<Detached<FutureProducer<Quiet>>>> {
         let mut producer = self.producer.lock();
         if let Some((_, why)) = producer.client().fatal_error() {
             tracing::warn!("replacing the Kafka producer: {why}");
-            *producer = Arc::new(Detached::new(self.config.create()?));
+            *producer = Arc::new(Detached::new(self.config.create_with_context(Quiet)?));
         }
         Ok(producer.clone())
     }
@@ -70,7 +70,7 @@ impl Writer {
     }
 }
 
-async fn enqueue(producer: &FutureProducer, topic: &str, outgoing: Outgoing) -> KafkaResult<DeliveryFuture> {
+async fn enqueue(producer: &FutureProducer<Quiet>, topic: &str, outgoing: Outgoing) -> KafkaResult<DeliveryFuture> {
     let Outgoing { partition, key, value, headers } = outgoing;
     let (key, payload) = (key.as_deref(), value.as_deref());
     let mut record = FutureRecord { topic, partition, key, payload, headers, timestamp: None };

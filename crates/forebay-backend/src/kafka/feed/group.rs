@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use forebay_core::settings::Start;
-use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::error::KafkaResult;
 use rdkafka::{Offset, TopicPartitionList};
 use tokio::sync::Notify;
@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use super::Names;
 use crate::Result;
 use crate::kafka::admin::{offsets_in, partition_list};
-use crate::kafka::cluster::{Cluster, Detached, REQUEST, patiently};
+use crate::kafka::cluster::{Cluster, Detached, Fetcher, Quiet, REQUEST, patiently};
 use crate::kafka::ffi;
 use crate::kafka::topic::Measure;
 
@@ -21,7 +21,7 @@ use crate::kafka::topic::Measure;
 pub(super) struct Group {
     cluster: Arc<Cluster>,
     topic: String,
-    pub consumer: Arc<Detached<BaseConsumer>>,
+    pub consumer: Arc<Detached<Fetcher>>,
     /// Notified when the consumer's queue stops being empty.
     pub arrivals: Arc<Notify>,
 }
@@ -31,7 +31,7 @@ impl Group {
         let (group, arrivals) = (names.group.clone(), Arc::new(Notify::new()));
         let bell = arrivals.clone();
         let consumer = cluster.call("start a consumer", move |cluster| {
-            let mut consumer: BaseConsumer = cluster.options.consumer(&group, "error").create()?;
+            let mut consumer: Fetcher = cluster.options.consumer(&group, "error").create_with_context(Quiet)?;
             consumer.set_nonempty_callback(move || bell.notify_one());
             Ok(Arc::new(Detached::new(consumer)))
         });
@@ -42,7 +42,7 @@ impl Group {
     pub async fn call<T: Send + 'static>(
         &self,
         doing: &str,
-        work: impl FnOnce(&BaseConsumer, &str) -> KafkaResult<T> + Send + 'static,
+        work: impl FnOnce(&Fetcher, &str) -> KafkaResult<T> + Send + 'static,
     ) -> Result<T> {
         let (consumer, topic) = (self.consumer.clone(), self.topic.clone());
         self.cluster.call(doing, move |_| work(&consumer, &topic)).await

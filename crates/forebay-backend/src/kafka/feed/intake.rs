@@ -20,7 +20,7 @@ const BUFFER_BYTES_MAX: u64 = 8 * 1024 * 1024;
 const REREAD_MAX: i64 = 20_000;
 
 /// What an event takes in memory, roughly.
-fn weight(event: &Event) -> u64 {
+pub(super) fn weight(event: &Event) -> u64 {
     let attributes: usize = event.attributes.iter().map(|(name, value)| name.len() + value.len() + 48).sum();
     event.size() + (attributes + event.key.as_ref().map_or(0, |key| key.len())) as u64
 }
@@ -186,12 +186,8 @@ impl Intake {
         self.buffered < BUFFER_EVENTS_MAX && self.buffered_weight < BUFFER_BYTES_MAX
     }
 
-    pub fn is_behind(&self, number: i32) -> bool {
-        self.partitions.get(number as usize).is_some_and(|partition| partition.unfetched() > 0)
-    }
-
-    pub fn behind(&self) -> Vec<i32> {
-        (0..self.partitions.len() as i32).filter(|number| self.is_behind(*number)).collect()
+    pub fn is_behind(&self) -> bool {
+        self.partitions.iter().any(|partition| partition.unfetched() > 0)
     }
 
     /// A partition of which more was read than the broker now has.

@@ -10,7 +10,7 @@ use rdkafka::{Message, Offset};
 use tokio::sync::watch;
 
 use super::group::Group;
-use super::intake::Intake;
+use super::intake::{Intake, weight};
 use crate::broker::Level;
 use crate::kafka::admin::partition_list;
 use crate::kafka::cluster::plainly;
@@ -20,7 +20,7 @@ use crate::{Error, Lease, Result};
 
 /// Records decoded between two looks at the intake's room, and two yields to other tasks.
 const BURST_EVENTS: usize = 1000;
-const BURST_BYTES: usize = 1024 * 1024;
+const BURST_BYTES: u64 = 1024 * 1024;
 const TICK: Duration = Duration::from_millis(500);
 /// Kafka forgets offsets that have not been committed for `offsets.retention.minutes`.
 const RECOMMIT_EVERY: Duration = Duration::from_secs(60);
@@ -80,8 +80,9 @@ impl Pump {
         while let Some(polled) = self.group.consumer.poll(Duration::ZERO) {
             match polled {
                 Ok(record) => {
-                    bytes += record.payload_len();
-                    events.push((record.partition(), record.offset(), record::event(&record, self.incarnation)));
+                    let event = record::event(&record, self.incarnation);
+                    bytes += weight(&event);
+                    events.push((record.partition(), record.offset(), event));
                 }
                 Err(KafkaError::PartitionEOF(_)) => {}
                 Err(other) => error = Some(other),
@@ -92,7 +93,7 @@ impl Pump {
                 break;
             }
         }
-        self.log.sample(events.len() as u64, bytes as u64);
+        self.log.sample(events.len() as u64, events.iter().map(|(_, _, event)| event.size()).sum());
         self.update(|intake| {
             events.into_iter().for_each(|(partition, offset, event)| intake.arrive(partition, offset, event))
         });
@@ -101,13 +102,15 @@ impl Pump {
 
     /// A transaction's marker moves the consumer's position, and is never returned as a record.
     fn pass_markers(&self) {
-        let behind = self.intake.lock().behind();
-        if !behind.is_empty() {
-            for entry in self.group.consumer.position().iter().flat_map(|positions| positions.elements()) {
-                if let Offset::Offset(offset) = entry.offset() {
-                    self.update(|intake| intake.skip_to(entry.partition(), offset));
+        let is_behind = self.intake.lock().is_behind();
+        if is_behind && let Ok(positions) = self.group.consumer.position() {
+            self.update(|intake| {
+                for position in positions.elements() {
+                    if let Offset::Offset(offset) = position.offset() {
+                        intake.skip_to(position.partition(), offset);
+                    }
                 }
-            }
+            });
         }
     }
 
@@ -143,6 +146,10 @@ impl Pump {
             }
             (KafkaError::MessageConsumptionFatal(_), _) | (_, Some(Code::TopicAuthorizationFailed)) => {
                 Err(self.log.cluster.unavailable(&format!("read {name}"), plainly(&error)))
+            }
+            (_, Some(Code::BadMessage | Code::BadCompression | Code::NotImplemented)) => {
+                tracing::warn!(topic = name, "a batch of records cannot be decoded: {}", plainly(&error));
+                Ok(())
             }
             // librdkafka reconnects and retries by itself.
             _ => {

@@ -14,14 +14,13 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use rdkafka::Message;
-use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaError;
 use tokio::sync::{Mutex, watch};
 
 use self::lease::KafkaLease;
 use self::view::{ClaimNote, Note, Standing, View};
 use super::admin::Blueprint;
-use super::cluster::Cluster;
+use super::cluster::{Cluster, Fetcher};
 use super::record::time_of;
 use super::writer::Outgoing;
 use crate::{Claim, Coordinator, Peer, Result};
@@ -107,7 +106,7 @@ fn created_key(topic: &str) -> String {
     format!("1/created/{topic}")
 }
 
-fn follow(consumer: &BaseConsumer, view: &watch::Sender<View>) {
+fn follow(consumer: &Fetcher, view: &watch::Sender<View>) {
     if let Some(Ok(record)) = consumer.poll(Duration::from_millis(250)) {
         let key = String::from_utf8_lossy(record.key().unwrap_or_default());
         view.send_modify(|view| view.apply(&key, record.payload(), record.offset(), time_of(&record).as_millis()));

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use forebay_backend::{FeedSpec, clock};
+use forebay_core::event::NewEvent;
 use forebay_core::feed::Request;
 use forebay_core::ledger::{LossReason, Tally};
 use forebay_core::settings::Start;
@@ -11,7 +12,7 @@ use rdkafka::producer::FutureRecord;
 
 use super::native::Native;
 use crate::reader::{Reader, numbers};
-use crate::rig::{KAFKA, PATIENCE, Rig, append, numbered, publish, topic_spec, until};
+use crate::rig::{KAFKA, PATIENCE, Rig, append, publish, topic_spec, until};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_group_is_taken_over_where_it_stood_and_commits_the_first_unfinished_offset() {
@@ -89,8 +90,11 @@ async fn only_unfinished_events_that_were_trimmed_count_as_lost() {
 async fn a_live_feed_counts_what_is_trimmed_ahead_of_it_and_goes_on() {
     let rig = Rig::new(&KAFKA).await;
     let (topic, mut reader, _) = rig.filled(0).await;
-    let large = |number| numbered(number).with_attribute("padding", "x".repeat(100_000));
-    append(&topic, (0..400).map(large)).await;
+    // More than a feed's buffers hold.
+    for first in (0..400).step_by(20) {
+        append(&topic, (first..first + 20).map(|number| NewEvent::new(format!("{number}{}", " ".repeat(80_000)))))
+            .await;
+    }
     Native::new(&rig).trim(390).await;
     let mut seen = Vec::new();
     while seen.last() != Some(&399) {
