@@ -154,9 +154,11 @@ impl Track {
             return;
         }
         let room = self.room_behind(demand);
-        let count = if room > 0 {
+        let wanted = missing.max(rules.settings.batch_size as usize);
+        // What does not fit goes to the shelf, and every later event of its lane would have to follow it there.
+        let count = if room >= wanted.min(BULK_READ / 2) {
             asked.fill = Some(Fill::Near);
-            missing.max(rules.settings.batch_size as usize)
+            wanted.min(room)
         } else if self.is_starving(rules, demand) {
             asked.fill = Some(Fill::Far);
             BULK_READ
