@@ -113,8 +113,8 @@ impl Session {
                 break;
             }
             let result = self.run(&next)?;
-            if result.ledger.lost > outcome.ledger.lost {
-                lines.push(format!("Tried and took back, since more was lost: {}", changes.join(" ")));
+            if result.success_rate < outcome.success_rate {
+                lines.push(format!("Tried and took back, since fewer events succeeded: {}", changes.join(" ")));
                 break;
             }
             lines.extend(changes);

@@ -152,7 +152,10 @@ fn just_freed(load: &Load) -> Option<Remedy> {
         Hindrance::Stopped => Remedy::new("It was not delivering until a moment ago.", "Let it catch up."),
         Hindrance::FailingEvent => Remedy::new(
             format!("A failing event held others up until a moment ago{}.", last_error(case)),
-            format!("Lower max_attempts from {}, so that such an event is set aside sooner.", case.settings.retry.max_attempts),
+            format!(
+                "Lower max_attempts from {}, so that such an event is set aside sooner.",
+                case.settings.retry.max_attempts
+            ),
         ),
     })
 }

@@ -21,7 +21,9 @@ pub(super) const FAILING_SHARE: f64 = 0.1;
 
 /// Known not to be consuming, whatever its rates were.
 pub(super) fn is_stopped(vitals: &Vitals, settings: &SubscriptionSettings) -> bool {
-    vitals.state != State::Active || vitals.circuit_state != CircuitState::Closed || vitals.away >= settings.absent_after
+    vitals.state != State::Active
+        || vitals.circuit_state != CircuitState::Closed
+        || vitals.away >= settings.absent_after
 }
 
 pub(super) struct Case<'a> {
@@ -80,7 +82,8 @@ impl<'a> Case<'a> {
             held => blocker.attempts >= POISON_ATTEMPTS_MIN && held >= self.clock.interval,
         };
         let blockers = self.vitals.feeds.iter().filter_map(|feed| feed.blocker.as_ref());
-        let worst = blockers.filter(|blocker| blocker.waiting > 0).filter(persists).max_by_key(|blocker| blocker.waiting);
+        let worst =
+            blockers.filter(|blocker| blocker.waiting > 0).filter(persists).max_by_key(|blocker| blocker.waiting);
         worst.filter(|_| !self.many_are_failing())
     }
 

@@ -63,7 +63,8 @@ pub(super) enum Hindrance {
 }
 
 fn hindrance(view: &SubscriptionView, feed: &FeedVitals) -> Option<Hindrance> {
-    let holds_most = |blocker: &Blocker| blocker.attempts >= POISON_ATTEMPTS_MIN && blocker.waiting * 2 >= due(&feed.ledger);
+    let holds_most =
+        |blocker: &Blocker| blocker.attempts >= POISON_ATTEMPTS_MIN && blocker.waiting * 2 >= due(&feed.ledger);
     if is_stopped(&view.vitals, &view.resolved.settings) {
         Some(Hindrance::Stopped)
     } else {

@@ -52,8 +52,12 @@ fn backlog_growing(case: &Case, standing: Standing) -> Verdict {
     if !growing {
         return Clear;
     }
-    standing
-        .raise(|| (format!("The backlog has grown for a whole rate_window: {}; {}.", flows(case), waiting(case)), bottleneck::remedy(case)))
+    standing.raise(|| {
+        (
+            format!("The backlog has grown for a whole rate_window: {}; {}.", flows(case), waiting(case)),
+            bottleneck::remedy(case),
+        )
+    })
 }
 
 fn loss_imminent(case: &Case, standing: Standing) -> Verdict {
