@@ -6,6 +6,7 @@ mod check;
 mod completions;
 mod connection;
 mod convert;
+mod demo;
 mod dlq;
 mod doctor;
 mod error;
@@ -68,6 +69,8 @@ enum Command {
     Wait(wait::WaitArgs),
     /// Try settings and faults on the real dispatcher, on a simulated clock
     Lab(lab::LabArgs),
+    /// Run a server, a producer and flaky consumers in one process, to look at
+    Demo(demo::DemoArgs),
     /// Copy a running server's embedded store to a file
     Backup(backup::BackupArgs),
     /// Print a shell's completion script
@@ -88,6 +91,7 @@ async fn run(command: Command) -> CommandResult {
         Command::Doctor(args) => doctor::cmd_doctor(args).await,
         Command::Wait(args) => wait::cmd_wait(args).await,
         Command::Lab(args) => lab::cmd_lab(args).await,
+        Command::Demo(args) => demo::cmd_demo(args).await,
         Command::Backup(args) => backup::cmd_backup(args).await,
         Command::Completions(args) => completions::cmd_completions(args),
     }

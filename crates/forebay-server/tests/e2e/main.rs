@@ -9,9 +9,13 @@ mod bunny;
 mod cli;
 mod cluster;
 mod consume;
+mod demo;
+mod deploy;
 mod failure;
+mod findings;
 #[cfg(feature = "redis")]
 mod forwarding;
+mod lab;
 mod lifecycle;
 mod protean;
 mod publish;
