@@ -1,11 +1,15 @@
 //! Two servers on one file and one broker. The brokers are real: run these under `scripts/with-brokers`.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::harness::*;
 
 const KEYS: u64 = 4;
+/// The events that the first owner finishes before it is stopped.
+const EARLY: u64 = 20;
+const OWNS: &str = "this server owns the subscription";
 
 struct Pair {
     servers: [Server; 2],
@@ -14,7 +18,8 @@ struct Pair {
 }
 
 impl Pair {
-    /// `tables` writes the subscriptions, given the name. In it, `${WHO}` is a server's index.
+    /// `tables` writes the subscriptions, given the name. In it, `${WHO}` is a server's index. The first server
+    /// starts out with every subscription.
     fn start(variable: &str, tables: impl Fn(&str) -> String) -> Self {
         let url = std::env::var(variable);
         let url = url.unwrap_or_else(|_| panic!("{variable} is not set: run the tests under scripts/with-brokers"));
@@ -24,16 +29,34 @@ impl Pair {
             let mut server = Server::prepare(&config);
             server.env.push(("WHO".into(), index.to_string()));
             server.launch();
+            if index == 0 {
+                server.logs(OWNS);
+            }
             server
         });
         Self { servers, name }
     }
 
-    /// One subscription, whose pushes say which server sent them.
-    fn pushing(variable: &str, target: &Target) -> Self {
-        let pair = Self::start(variable, |name| target.subscription(name, name, "headers = { who = \"${WHO}\" }"));
+    /// Publishes `count` events to one subscription, and has `halt` stop its owner with a push of each key in flight.
+    /// Gives that owner's index.
+    fn interrupted(variable: &str, target: &Target, count: u64, halt: impl FnOnce(&mut Server)) -> (Self, usize) {
+        let halted = Arc::new(OnceLock::new());
+        let gate = halted.clone();
+        target.respond(move |push| {
+            if push.n() >= EARLY {
+                gate.wait();
+            }
+            204
+        });
+        let keys = "timeout = \"5m\"\nheaders = { who = \"${WHO}\" }";
+        let mut pair = Self::start(variable, |name| target.subscription(name, name, keys));
         pair.await_active(&pair.name);
-        pair
+        pair.servers[0].publish_numbers(&pair.name, 0..count, KEYS);
+        let held = || Vec::from_iter(target.pushes().iter().filter(|push| push.n() >= EARLY).map(sender));
+        let owner = until_seen("a push of each key", held, |held| held.len() as u64 >= KEYS).pop().unwrap();
+        halt(&mut pair.servers[owner]);
+        halted.set(()).unwrap();
+        (pair, owner)
     }
 
     fn await_active(&self, subscription: &str) {
@@ -49,15 +72,6 @@ fn sender(push: &Push) -> usize {
     push.header("who").parse().unwrap()
 }
 
-fn slow_target() -> Target {
-    let target = Target::start();
-    target.respond(|_| {
-        std::thread::sleep(Duration::from_millis(20));
-        204
-    });
-    target
-}
-
 fn await_every_number(target: &Target, count: u64) {
     let distinct = || target.accepted().iter().map(Push::n).collect::<BTreeSet<_>>().len() as u64;
     until_seen(&format!("{count} different events"), distinct, |seen| *seen == count);
@@ -68,7 +82,10 @@ fn await_every_number(target: &Target, count: u64) {
 }
 
 fn either_server_serves_a_subscription(variable: &str) {
-    let pair = Pair::start(variable, |name| subscription(name, name, "max_attempts = 1\norder_by = \"none\""));
+    let table = |each: &str, name: &str| subscription(each, name, "max_attempts = 1\norder_by = \"none\"");
+    let pair = Pair::start(variable, |name| table(name, name) + &table(&format!("{name}-twin"), name));
+    // With one subscription each, no owner changes again.
+    pair.servers[1].logs(OWNS);
     pair.await_active(&pair.name);
     let Pair { servers: [one, other], name } = &pair;
     for (round, (puller, settler)) in [(1, (one, other)), (2, (other, one))] {
@@ -87,7 +104,7 @@ fn either_server_serves_a_subscription(variable: &str) {
 
 fn subscriptions_spread_and_a_stopped_server_hands_its_share_over(variable: &str) {
     let target = Target::start();
-    let names = |name: &str| (0..8).map(|index| format!("{name}-{index}")).collect::<Vec<_>>();
+    let names = |name: &str| (0..4).map(|index| format!("{name}-{index}")).collect::<Vec<_>>();
     let table = |name: &str, each: &str| target.subscription(each, name, "headers = { who = \"${WHO}\" }");
     let mut pair = Pair::start(variable, |name| names(name).iter().map(|each| table(name, each)).collect());
     names(&pair.name).iter().for_each(|each| pair.await_active(each));
@@ -98,54 +115,43 @@ fn subscriptions_spread_and_a_stopped_server_hands_its_share_over(variable: &str
         let pushes = || target.accepted().into_iter().filter(|push| push.n() == next);
         let senders = || pushes().map(|push| (push.header("forebay-subscription").to_owned(), sender(&push)));
         let senders =
-            until_seen("every subscription's push", || BTreeMap::from_iter(senders()), |seen| seen.len() == 8);
+            until_seen("every subscription's push", || BTreeMap::from_iter(senders()), |seen| seen.len() == 4);
         senders.into_values().collect::<BTreeSet<_>>()
     };
+    pair.servers[1].logs(OWNS);
     until_seen("both servers to push", || senders_of_one_event(&pair.servers[0]), |senders| senders.len() == 2);
     pair.servers[0].stop();
     assert_eq!(senders_of_one_event(&pair.servers[1]), [1].into());
 }
 
 fn a_killed_owner_is_succeeded_within_twenty_seconds(variable: &str) {
-    let target = slow_target();
-    let mut pair = Pair::pushing(variable, &target);
-    pair.servers[0].publish_numbers(&pair.name, 0..400, KEYS);
-    let owner = sender(&target.receives(50)[49]);
-    pair.servers[owner].kill();
-    let killed = Instant::now();
-    let heir = 1 - owner;
-    pair.servers[heir].publish_numbers(&pair.name, 400..420, KEYS);
-    await_every_number(&target, 420);
+    let target = Target::start();
+    let (pair, owner) = Pair::interrupted(variable, &target, 40, Server::kill);
+    let (killed, heir) = (Instant::now(), 1 - owner);
+    pair.servers[heir].publish_numbers(&pair.name, 40..60, KEYS);
+    await_every_number(&target, 60);
     let resumed = target.pushes().into_iter().find(|push| sender(push) == heir && push.began > killed).unwrap();
     assert!(resumed.began - killed < Duration::from_secs(20), "{:?}", resumed.began - killed);
     pair.servers[heir].settles(&pair.name, &[("lag", 0), ("pending", 0), ("lost", 0)]);
 }
 
-fn a_frozen_owner_wakes_up_and_delivers_nothing_stale(variable: &str) {
-    let target = slow_target();
-    let pair = Pair::pushing(variable, &target);
-    pair.servers[0].publish_numbers(&pair.name, 0..400, KEYS);
-    let owner = sender(&target.receives(50)[49]);
+fn a_frozen_owner_wakes_up_and_delivers_and_settles_nothing_stale(variable: &str) {
+    let target = Target::start();
+    let (pair, owner) = Pair::interrupted(variable, &target, 40, |server| server.signal(Signal::STOP));
     let (frozen, heir) = (&pair.servers[owner], &pair.servers[1 - owner]);
-    frozen.signal(Signal::STOP);
-    await_every_number(&target, 400);
+    await_every_number(&target, 40);
     let acked = heir.settles(&pair.name, &[("lag", 0), ("pending", 0)])["ledger"]["acked"].as_u64().unwrap();
 
     let before = target.pushes().len();
     frozen.signal(Signal::CONT);
     pair.await_active(&pair.name);
-    frozen.publish_numbers(&pair.name, 400..440, KEYS);
-    await_every_number(&target, 440);
-    let counts = [("acked", acked + 40), ("lag", 0), ("pending", 0), ("lost", 0)];
-    until_seen(
-        "the ledger to settle",
-        || frozen.get(&format!("/v1/subscriptions/{}", pair.name)).send().json(),
-        |status| counts.iter().all(|(name, count)| status["ledger"][name] == *count),
-    );
-    // Only a request that was already on its way out, one for each key at most, can arrive late.
-    let stale: Vec<u64> = target.pushes()[before..].iter().map(Push::n).filter(|number| *number < 400).collect();
-    let stale_keys: BTreeSet<u64> = stale.iter().map(|number| number % KEYS).collect();
-    assert_eq!(stale.len(), stale_keys.len(), "{stale:?}");
+    heir.publish_numbers(&pair.name, 40..60, KEYS);
+    await_every_number(&target, 60);
+    // The subscription may be on its way back to the first owner, when its status is refused for a moment.
+    let ledger = || frozen.get(&format!("/v1/subscriptions/{}", pair.name)).send().json()["ledger"].take();
+    let counts = [("acked", acked + 20), ("lag", 0), ("pending", 0), ("lost", 0)];
+    until_seen("the ledger to settle", ledger, |ledger| counts.iter().all(|(name, count)| ledger[name] == *count));
+    assert_eq!(target.pushes()[before..].iter().map(Push::n).filter(|number| *number < 40).collect::<Vec<_>>(), [0; 0]);
 }
 
 macro_rules! on_each_broker {
@@ -169,5 +175,5 @@ on_each_broker!(
     either_server_serves_a_subscription,
     subscriptions_spread_and_a_stopped_server_hands_its_share_over,
     a_killed_owner_is_succeeded_within_twenty_seconds,
-    a_frozen_owner_wakes_up_and_delivers_nothing_stale
+    a_frozen_owner_wakes_up_and_delivers_and_settles_nothing_stale
 );
