@@ -38,9 +38,11 @@ impl Forebay {
         };
         topics.iter().try_for_each(|topic| topic.require(Capability::Seek))?;
         for topic in topics {
-            subscription.ask(|reply| Message::Seek { topic: topic.name.clone(), to: to.clone(), reply }).await??;
+            let sought =
+                subscription.ask(|reply| Message::Seek { topic: topic.name.clone(), to: to.clone(), reply }).await?;
+            subscription.steady(!topic.is_embedded()).await;
+            sought?;
         }
-        subscription.steady(true).await;
         self.subscription(name)
     }
 

@@ -278,7 +278,7 @@ impl Worker {
             answer(dispatcher.has_passed(&point).map(drop).ok_or_else(|| links::last_failure(&self.links)));
         }
         if dispatcher.in_flight() == 0 {
-            self.idle_waiters.drain(..).for_each(|reply| drop(reply.send(())));
+            self.idle_waiters.drain(..).for_each(|reply| _ = reply.send(()));
         }
         let is_steady = |brokers: bool| self.links.iter().all(|link| link.is_steady(brokers));
         for (_, reply) in
