@@ -31,14 +31,12 @@ fn every_metric_in_the_rules_and_the_dashboard_is_served() {
 }
 
 #[test]
-#[ignore = "needs promtool, from Debian's prometheus package"]
 fn promtool_accepts_the_rules_and_their_tests_pass() {
     run(Command::new("promtool").args(["check", "rules"]).arg(shipped("prometheus/alerts.yml")), b"").ok();
     run(Command::new("promtool").args(["test", "rules"]).arg(shipped("prometheus/alerts_test.yml")), b"").ok();
 }
 
 #[test]
-#[ignore = "needs promtool, from Debian's prometheus package"]
 fn promtool_accepts_every_query_of_the_dashboard() {
     let dashboard: Value = serde_json::from_str(&read("grafana/forebay.json")).unwrap();
     let queries = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());

@@ -49,7 +49,6 @@ fn the_status_the_probe_and_the_metrics_agree() {
 }
 
 #[test]
-#[ignore = "needs promtool, from Debian's prometheus package"]
 fn promtool_accepts_the_metrics() {
     let metrics = busy_server().get("/metrics").send().body;
     run(Command::new("promtool").args(["check", "metrics"]), &metrics).ok();
