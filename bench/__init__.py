@@ -1,0 +1,1 @@
+"""Forebay's benchmarks. Run them with scripts/bench."""

@@ -1,0 +1,56 @@
+"""Is the lab true? Its default scenario on the real server, beside the lab at the handler time that was measured."""
+
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .rig import Figure, Rig, output
+from .traffic import Traffic
+
+SECONDS = 90
+FORECAST_AT = 30
+
+
+@dataclass
+class Run:
+    ledger: dict[str, int]
+    throughput: float
+    handler_ms: float
+    first_loss: float
+    forecast: float
+
+
+def real(parent: Rig, consumers: int) -> Run:
+    statuses: list[tuple[float, Any]] = []
+    with Rig(parent.binaries, parent.folder) as rig:
+        server, traffic = rig.forebay('[topics.t]\npartitions = 6\nretention = "30s"\n'), Traffic(0.0024)
+        server.subscribe("s", "t", target=traffic.target, order_by="partition", concurrency=consumers)
+        traffic.run(server.port, 2000, SECONDS, lambda at: statuses.append((at, server.status("s"))))
+    (at, last), (asked_at, asked) = statuses[-1], statuses[FORECAST_AT - 1]
+    first_loss = next((at for at, status in statuses if status["ledger"]["lost"]), 0.0)
+    forecast = asked_at + (asked["seconds_until_loss"] or 0)
+    return Run(last["ledger"], last["ledger"]["acked"] / at, 1000 * last["delivery_seconds"], first_loss, forecast)
+
+
+def simulated(rig: Rig, consumers: int, run: Run) -> Any:
+    commands = [f"set consumers to {consumers}", f"set handler time to {round(1000 * run.handler_ms)}us"]
+    return json.loads(output(str(rig.binaries / "forebay"), "lab", "--json", *(f"--say={each}" for each in commands)))
+
+
+def lab(rig: Rig) -> Iterator[Figure]:
+    began = time.perf_counter()
+    output(str(rig.binaries / "forebay"), "lab", "--json")
+    yield Figure("The lab's default five minutes", time.perf_counter() - began, "s")
+
+    three, six = real(rig, 3), real(rig, 6)
+    lab_three, lab_six = simulated(rig, 3, three), simulated(rig, 6, six)
+    yield Figure("3 consumers: handler time", three.handler_ms, "ms")
+    yield Figure("3 consumers: the lab's throughput", lab_three["throughput"], "/s", "real", three.throughput)
+    yield Figure("3 consumers: the lab's first loss", lab_three["first_loss_seconds"], "s", "real", three.first_loss)
+    yield Figure(f"3 consumers: the live forecast at {FORECAST_AT} s", three.forecast, "s", "real", three.first_loss)
+    yield Figure("6 consumers: the lab's throughput", lab_six["throughput"], "/s", "real", six.throughput)
+    ended = sum(six.ledger[count] for count in ("acked", "dead", "discarded", "lost"))
+    yield Figure("6 consumers: really lost", six.ledger["lost"], "events")
+    yield Figure("6 consumers: really succeeded", 100 * six.ledger["acked"] / ended, "%")
