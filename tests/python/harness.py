@@ -37,6 +37,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def listens(port):
+    with contextlib.suppress(ConnectionError), socket.create_connection((HOST, port)):
+        return True
+
+
 def toml_table(name, /, **keys):
     """For example `toml_table("subscriptions.s", topics=["t"])`."""
     return f"[{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
@@ -74,8 +79,7 @@ class Server:
 
     def _listens(self):
         assert self.process.poll() is None, f"the server exited:\n{self.log()}"
-        with contextlib.suppress(ConnectionError), socket.create_connection((HOST, self.port)):
-            return True
+        return listens(self.port)
 
     def stop(self, how=signal.SIGTERM):
         """Returns the exit status."""

@@ -53,7 +53,7 @@ pub use forebay_core::event::{Attributes, Event, EventId, NewEvent, Published};
 pub use forebay_core::feed::SeekTo;
 pub use forebay_core::ledger::{Ledger, Loss, LossReason};
 pub use forebay_core::retry::{Backoff, DeadLetterPolicy, RetryPolicy};
-pub use forebay_core::settings::{Config, Mode, SettingError, Table};
+pub use forebay_core::settings::{BackendSettings, Config, Mode, SettingError, Table};
 pub use forebay_core::time::Timestamp;
 pub use forebay_core::vitals::{CircuitState, State};
 pub use handler::{Failure, Handler, HandlerOptions};
