@@ -14,6 +14,8 @@ use super::cluster::{Cluster, REQUEST, patiently};
 use super::ffi::{self, Shape};
 use crate::{Error, Result};
 
+const CREATION_WAITS: usize = 3;
+
 /// How to create a topic.
 pub(super) struct Blueprint {
     pub partitions: i32,
@@ -72,6 +74,13 @@ impl Cluster {
     /// The topic's shape, and whether this call created it. Either way the writers can use it at once.
     pub async fn ensure(self: &Arc<Self>, topic: &str, blueprint: &Blueprint) -> Result<(Shape, bool)> {
         let created = self.describe(topic).await?.is_none() && self.create(topic, blueprint).await?;
+        // A busy broker takes a while to show a new topic, and giving up would forget that we created it.
+        for _ in 0..CREATION_WAITS {
+            match self.await_partitions(topic, 1).await {
+                Err(_) if self.problem().is_none() => {}
+                outcome => return outcome.map(|shape| (shape, created)),
+            }
+        }
         Ok((self.await_partitions(topic, 1).await?, created))
     }
 

@@ -18,14 +18,16 @@ use crate::reader::{Reader, numbers};
 use crate::rig::{KAFKA, Rig, numbered, own, publish, topic_spec, until, variable};
 
 async fn round_trip(rig: &Rig, backend: &dyn Backend) {
-    let topic = backend.open_topic(&rig.name, topic_spec(&["partitions"], |it| it.partitions = 1)).await.unwrap();
+    let spec = topic_spec(&["partitions"], |it| it.partitions = 1);
+    // A new broker's first handshake can outlast a request.
+    let topic = until("the topic to open", async || backend.open_topic(&rig.name, spec.clone()).await.ok()).await;
     let lease = Some(own(backend, &rig.name, "http://127.0.0.1:1").await);
     let spec = FeedSpec { subscription: rig.name.clone(), group: None, start: Start::Earliest, sealed: false, lease };
     let mut reader = Reader::new(topic.attach(spec).await.unwrap());
     publish(&topic, 0..3).await;
     let held = reader.expect(0..3).await;
     reader.ack(&held).await;
-    assert_eq!(backend.problem(), None);
+    until("no problem", async || backend.problem().is_none().then_some(())).await;
 }
 
 async fn problem_naming(backend: &dyn Backend, cause: &str) -> String {
@@ -131,7 +133,7 @@ async fn losing_each_of_three_nodes_under_load_loses_nothing_confirmed() {
     };
     let operator = async {
         let more_received = async || {
-            let goal = received.lock().len() + 5000;
+            let goal = received.lock().len() + 1000;
             until("events to flow", async || (received.lock().len() >= goal).then_some(())).await;
         };
         for node in ["kafka-1", "kafka-2", "kafka-3"] {

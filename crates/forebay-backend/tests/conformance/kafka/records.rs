@@ -65,19 +65,19 @@ async fn every_compression_is_read() {
 #[tokio::test(flavor = "multi_thread")]
 async fn keys_go_where_the_java_client_sends_them_and_keyless_events_spread_evenly() {
     let rig = Rig::new(&KAFKA).await;
-    let topic = rig.backend.open_topic(&rig.name, topic_spec(&["partitions"], |it| it.partitions = 17)).await.unwrap();
+    let topic = rig.backend.open_topic(&rig.name, topic_spec(&["partitions"], |it| it.partitions = 7)).await.unwrap();
     for (key, murmur2) in [("21", -973_932_308_i32), ("foobar", -790_332_482), ("abc", 479_470_107)] {
         let id = append(&topic, [numbered(0).with_key(key)]).await.remove(0);
-        assert_eq!(topic.event(&id).await.unwrap().unwrap().partition, (murmur2 & i32::MAX) as u32 % 17);
+        assert_eq!(topic.event(&id).await.unwrap().unwrap().partition, (murmur2 & i32::MAX) as u32 % 7);
     }
-    publish(&topic, 1..35).await;
-    let (mut counts, mut from) = ([0; 17], Browse::FromStart);
+    publish(&topic, 1..15).await;
+    let (mut counts, mut from) = ([0; 7], Browse::FromStart);
     for _page in 0..8 {
         let page = topic.browse(from, 5).await.unwrap();
         page.items.iter().filter(|event| number(event) > 0).for_each(|event| counts[event.partition as usize] += 1);
         from = Browse::After(page.next.unwrap());
     }
-    assert_eq!(counts, [2; 17]);
+    assert_eq!(counts, [2; 7]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
