@@ -63,4 +63,6 @@ pub struct HandlerOptions {
     pub concurrency: Option<u32>,
     pub timeout: Option<Duration>,
     pub retry: Option<RetryPolicy>,
+    /// The handler does little but wait for I/O, and is cheaper to run on the subscription's own task than on its own.
+    pub only_waits: bool,
 }

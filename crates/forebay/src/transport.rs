@@ -1,12 +1,17 @@
 //! HTTP/1.1 to one origin, plain or over TLS, on kept-alive connections. It follows no redirect and sets no time
 //! limit on an answer: dropping a call closes its connection.
 
+use std::future::poll_fn;
 use std::path::Path;
-use std::sync::{Arc, LazyLock};
+use std::pin::pin;
+use std::sync::{Arc, LazyLock, Weak};
+use std::task::Context;
 use std::time::{Duration, Instant};
 
 use base64::Engine;
 use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use http::header::{AUTHORIZATION, HOST};
 use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri};
 use http_body_util::{BodyExt, Full};
@@ -24,7 +29,7 @@ use tokio_rustls::TlsConnector;
 use url::{Host, Position, Url};
 
 /// Middleboxes forget quiet connections without telling either end.
-const IDLE_MAX: Duration = Duration::from_secs(30);
+const IDLE_MAX: Duration = Duration::from_secs(20);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const RESPONSE_HEAD_BYTES_MAX: usize = 64 * 1024;
 
@@ -40,7 +45,37 @@ pub enum TransportError {
     TooLong(usize),
 }
 
-type Sender = SendRequest<Full<Bytes>>;
+/// A connection moves only while its user waits on it. A task of its own would cost each request two more wake-ups,
+/// often on another processor.
+struct Connection {
+    sender: SendRequest<Full<Bytes>>,
+    driver: Driver,
+}
+
+/// Does a connection's reading and writing; `None` once it has closed.
+struct Driver(Option<BoxFuture<'static, ()>>);
+
+impl Driver {
+    fn poll(&mut self, context: &mut Context<'_>) {
+        self.0.take_if(|driver| driver.as_mut().poll(context).is_ready());
+    }
+
+    async fn beside<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        poll_fn(|context| {
+            self.poll(context);
+            work.as_mut().poll(context)
+        })
+        .await
+    }
+}
+
+#[derive(Default)]
+struct Pool {
+    /// The most recently used last.
+    idle: Vec<(Connection, Instant)>,
+    has_reaper: bool,
+}
 
 /// Cheap to clone; clones share their connections.
 #[derive(Clone)]
@@ -53,7 +88,7 @@ struct Origin {
     authorization: Option<HeaderValue>,
     path: Uri,
     tls: Option<(TlsConnector, ServerName<'static>)>,
-    idle: Mutex<Vec<(Sender, Instant)>>,
+    pool: Mutex<Pool>,
 }
 
 impl Endpoint {
@@ -81,7 +116,7 @@ impl Endpoint {
             authorization: basic_authorization(&url),
             path: path.map_err(|error| format!("the URL's path cannot be sent: {error}"))?,
             tls,
-            idle: Mutex::default(),
+            pool: Mutex::default(),
         })))
     }
 
@@ -107,16 +142,16 @@ impl Endpoint {
             headers.entry(AUTHORIZATION).or_insert_with(|| authorization.clone());
         }
         loop {
-            let (mut sender, reused) = match self.idle_connection().await {
-                Some(sender) => (sender, true),
+            let (mut connection, reused) = match self.idle_connection().await {
+                Some(connection) => (connection, true),
                 // Boxed, since a handshake's state is many times the size of a request's.
                 None => (Box::pin(self.connect(limit.min(CONNECT_TIMEOUT))).await?, false),
             };
-            match sender.try_send_request(request).await {
+            match connection.driver.beside(connection.sender.try_send_request(request)).await {
                 Ok(response) => {
                     let (head, body) = response.into_parts();
-                    let connection = Some((self.clone(), sender));
-                    return Ok(Answer { status: head.status, headers: head.headers, body, connection });
+                    let (endpoint, connection) = (self.clone(), Some(connection));
+                    return Ok(Answer { status: head.status, headers: head.headers, body, endpoint, connection });
                 }
                 Err(mut error) => match error.take_message() {
                     Some(unsent) if reused => request = unsent,
@@ -126,16 +161,29 @@ impl Endpoint {
         }
     }
 
-    async fn idle_connection(&self) -> Option<Sender> {
+    async fn idle_connection(&self) -> Option<Connection> {
         loop {
-            let (mut sender, since) = self.0.idle.lock().pop()?;
-            if since.elapsed() < IDLE_MAX && sender.ready().await.is_ok() {
-                return Some(sender);
+            let (mut connection, _) = self.0.pool.lock().idle.pop()?;
+            // One turn lets it notice that the other end has closed it.
+            tokio::task::unconstrained(connection.driver.beside(async {})).await;
+            if connection.sender.is_ready() {
+                return Some(connection);
             }
         }
     }
 
-    async fn connect(&self, limit: Duration) -> Result<Sender, TransportError> {
+    fn keep(&self, connection: Connection) {
+        let mut pool = self.0.pool.lock();
+        pool.idle.push((connection, Instant::now()));
+        if !pool.has_reaper
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            pool.has_reaper = true;
+            runtime.spawn(reap(Arc::downgrade(&self.0)));
+        }
+    }
+
+    async fn connect(&self, limit: Duration) -> Result<Connection, TransportError> {
         let origin = &self.0;
         let connecting = async {
             let stream = TcpStream::connect((origin.host.as_str(), origin.port)).await?;
@@ -151,15 +199,28 @@ impl Endpoint {
     }
 }
 
-async fn handshake(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> std::io::Result<Sender> {
+async fn handshake(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> std::io::Result<Connection> {
     let (sender, connection) = http1::Builder::new()
         .title_case_headers(true)
         .max_buf_size(RESPONSE_HEAD_BYTES_MAX)
         .handshake(TokioIo::new(stream))
         .await
         .map_err(std::io::Error::other)?;
-    tokio::spawn(connection);
-    Ok(sender)
+    Ok(Connection { sender, driver: Driver(Some(connection.map(drop).boxed())) })
+}
+
+/// Closes connections that have gone unused, until there are none.
+async fn reap(origin: Weak<Origin>) {
+    loop {
+        tokio::time::sleep(IDLE_MAX).await;
+        let Some(origin) = origin.upgrade() else { return };
+        let mut pool = origin.pool.lock();
+        pool.idle.retain(|(_, since)| since.elapsed() < IDLE_MAX);
+        pool.has_reaper = !pool.idle.is_empty();
+        if !pool.has_reaper {
+            return;
+        }
+    }
 }
 
 fn broken(error: &hyper::Error) -> TransportError {
@@ -205,7 +266,8 @@ pub struct Answer {
     pub status: StatusCode,
     pub headers: HeaderMap,
     body: Incoming,
-    connection: Option<(Endpoint, Sender)>,
+    endpoint: Endpoint,
+    connection: Option<Connection>,
 }
 
 impl Answer {
@@ -215,7 +277,9 @@ impl Answer {
 
     /// The next piece of the body; `None` at its end.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, TransportError> {
-        while let Some(frame) = self.body.frame().await {
+        while let Some(connection) = &mut self.connection
+            && let Some(frame) = connection.driver.beside(self.body.frame()).await
+        {
             if let Ok(data) = frame.map_err(|error| broken(&error))?.into_data() {
                 return Ok(Some(data));
             }
@@ -237,8 +301,8 @@ impl Answer {
     }
 
     fn keep_connection(&mut self) {
-        if let Some((endpoint, sender)) = self.connection.take() {
-            endpoint.0.idle.lock().push((sender, Instant::now()));
+        if let Some(connection) = self.connection.take() {
+            self.endpoint.keep(connection);
         }
     }
 }

@@ -83,7 +83,7 @@ pub struct Pull {
     pub wait: Duration,
     /// By default the subscription's `timeout`.
     pub lease: Option<Duration>,
-    /// Acknowledged, durably, before anything is handed out.
+    /// Acknowledged, durably, before the pull answers.
     pub ack: Vec<Receipt>,
 }
 

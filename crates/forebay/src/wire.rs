@@ -77,6 +77,7 @@ pub fn write_field(out: &mut Vec<u8>, name: &'static str, value: &(impl Serializ
     write_value(out, value);
 }
 
+#[inline]
 fn write_name(out: &mut Vec<u8>, name: &'static str) {
     out.extend_from_slice(b",\"");
     out.extend_from_slice(name.as_bytes());
@@ -108,7 +109,9 @@ fn write_body(out: &mut Vec<u8>, body: &[u8], base64: bool) {
 /// Whether valid JSON nests arrays and objects more than [`DEPTH_MAX`] deep.
 pub fn is_too_deep(json: &str) -> bool {
     // Counting is far quicker than following strings, and settles nearly every body.
-    if json.bytes().filter(|byte| matches!(byte, b'[' | b'{')).count() <= DEPTH_MAX {
+    // Sums of bytes, over pieces too short to overflow one, are what the compiler turns into vector instructions.
+    let openings = |piece: &[u8]| piece.iter().fold(0_u8, |count, byte| count + u8::from(matches!(byte, b'[' | b'{')));
+    if json.as_bytes().chunks(128).map(|piece| usize::from(openings(piece))).sum::<usize>() <= DEPTH_MAX {
         return false;
     }
     let (mut depth, mut in_string, mut escaped) = (0_usize, false, false);

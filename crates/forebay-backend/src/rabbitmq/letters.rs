@@ -127,7 +127,12 @@ impl Letters {
             return Ok(call(channel.queue_purge(self.queue.clone(), Default::default())).await?.into());
         }
         let mut tags = Vec::new();
-        let scan = self.select(ids, |letter| Ok(tags.push(letter.tag))).await?;
+        let scan = self
+            .select(ids, |letter| {
+                tags.push(letter.tag);
+                Ok(())
+            })
+            .await?;
         let count = tags.len() as u64;
         scan.acknowledge(tags).await?;
         scan.finish().await?;

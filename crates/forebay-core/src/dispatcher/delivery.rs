@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::track::{CommitPoint, Stage};
 use super::{Dispatcher, FeedId, Outcome};
 use crate::event::Event;
-use crate::feed::Rank;
+use crate::feed::{Rank, Row};
 use crate::settings::Mode;
 use crate::time::Timestamp;
 use crate::vitals::CircuitState;
@@ -170,15 +170,17 @@ impl Dispatcher {
         let feed = &mut self.feeds[id];
         let track = feed.track.as_mut().filter(|_| feed.stale_pushes == 0)?;
         loop {
-            let rank = track.first_ready()?.row.rank;
-            let row = &track.slots.get(&rank)?.row;
-            if let Some(fate) = track.overdue(now, &self.rules, row) {
+            let row = &track.first_ready()?.row;
+            // An event that has been rejected would only get the next batch split too.
+            let alone = row.tries.as_ref().is_some_and(|tries| tries.alone || (is_push && tries.attempts > 0));
+            let Row { rank, size, born, since, .. } = *row;
+            if let (at, fate) = track.doom(&self.rules, born, since)
+                && at <= now
+            {
                 track.give_up(now, rank, fate);
                 continue;
             }
-            // An event that has been rejected would only get the next batch split too.
-            let alone = row.tries.as_ref().is_some_and(|tries| tries.alone || (is_push && tries.attempts > 0));
-            return Some((rank, row.size, alone));
+            return Some((rank, size, alone));
         }
     }
 

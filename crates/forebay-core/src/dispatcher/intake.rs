@@ -192,9 +192,9 @@ impl Intake<'_> {
         if lane == Lane::NONE && row.tries.is_some() { private_lane(row.rank) } else { lane }
     }
 
-    fn slot(&mut self, Entry { row, event }: Entry, stored: bool) -> Box<Slot> {
+    fn slot(&mut self, Entry { row, event }: Entry, stored: bool) -> Slot {
         self.track.watch_deadline(self.rules, &row);
-        Box::new(Slot { row, event, stored, stage: Stage::Behind })
+        Slot { row, event, stored, stage: Stage::Behind }
     }
 
     fn join(&mut self, entry: Entry, mut stored: bool) {
@@ -204,7 +204,7 @@ impl Intake<'_> {
             stored = true;
         }
         let room = self.track.room_behind(self.demand) > 0;
-        let slot = self.slot(entry, stored);
+        let slot = Box::new(self.slot(entry, stored));
         self.track.join(self.now, slot, &self.rules.settings.order_by, room);
     }
 }

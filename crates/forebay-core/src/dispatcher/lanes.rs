@@ -131,6 +131,10 @@ impl Track {
 
     pub fn set_stage(&mut self, rank: Rank, stage: Stage) -> Option<&Slot> {
         let slot = self.slots.get_mut(&rank)?;
+        // It is nearly always the first, and taking it now saves looking it up again to find that it has gone.
+        if self.lanes.ready_ranks.peek() == Some(&Reverse(rank)) {
+            self.lanes.ready_ranks.pop();
+        }
         self.lanes.count_out(slot);
         slot.stage = stage;
         self.lanes.count_in(slot);
@@ -271,12 +275,12 @@ impl Track {
     }
 
     /// Takes in a lane's rows, which were read up to the rank `loaded`.
-    pub fn load_lane(&mut self, now: Timestamp, lane: Lane, slots: Vec<Box<Slot>>, loaded: Rank) {
+    pub fn load_lane(&mut self, now: Timestamp, lane: Lane, slots: Vec<Slot>, loaded: Rank) {
         let Some(state) = self.lanes.states.get_mut(&lane) else { return };
         state.load = Load::Idle;
         state.shelved = state.shelved.map(|(_, through)| (loaded, through)).filter(|(after, through)| after < through);
         state.behind.extend(slots.iter().map(|slot| slot.row.rank));
-        slots.into_iter().for_each(|slot| self.insert(slot));
+        slots.into_iter().for_each(|slot| self.insert(Box::new(slot)));
         self.advance(now, lane);
     }
 

@@ -75,7 +75,7 @@ impl Dispatcher {
             let filling = asked.fill == Some(Fill::Near) || !asked.lanes.is_empty();
             let more_to_do = track.is_readable() || track.line.is_some() || !track.lanes.hungry.is_empty();
             let freeing = !draft.frees.is_empty() || !track.draft.frees.is_empty();
-            filling || (!soon && (more_to_do || freeing || asked.timers > 0))
+            filling || freeing || (!soon && (more_to_do || asked.timers > 0))
         })
     }
 

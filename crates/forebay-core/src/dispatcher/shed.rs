@@ -46,7 +46,7 @@ impl Track {
     }
 
     /// When, and how, a waiting event leaves the backlog by itself.
-    fn doom(&self, rules: &Rules, born: Timestamp, since: Timestamp) -> (Timestamp, Fate) {
+    pub fn doom(&self, rules: &Rules, born: Timestamp, since: Timestamp) -> (Timestamp, Fate) {
         if rules.expired {
             (Timestamp::MIN, Fate::Lost(LossReason::Expired))
         } else if rules.skip_through.is_some_and(|through| since <= through) {

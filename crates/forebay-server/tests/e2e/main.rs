@@ -4,8 +4,8 @@ mod harness;
 
 mod access;
 mod backlog;
-mod check;
 mod bunny;
+mod check;
 mod cli;
 mod cluster;
 mod consume;

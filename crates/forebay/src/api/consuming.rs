@@ -33,11 +33,12 @@ impl Forebay {
         let subscription = self.engine.subscription(subscription)?;
         let acks = std::mem::take(&mut pull.ack);
         let has_acks = !acks.is_empty();
-        if has_acks {
-            settle(&subscription, acks, Outcome::Success).await?;
-        }
+        check_count("receipts", acks.len())?;
+        // The events are chosen while the acks are being synced; neither is answered before both are done.
+        let acking =
+            async { if has_acks { settle(&subscription, acks, Outcome::Success).await.map(drop) } else { Ok(()) } };
         let mut departure = Departure(Some(&subscription));
-        let pulled = subscription.ask(|reply| Message::Pull(pull, reply)).await?;
+        let ((), pulled) = tokio::try_join!(biased; acking, subscription.ask(|reply| Message::Pull(pull, reply)))?;
         departure.0 = None;
         match pulled {
             // The acks were stored, and an error would say that they may not have been.

@@ -17,6 +17,9 @@ use crate::{DeadLetter, Error, EventId, Forebay, LIST_MAX, Page, Result};
 /// Parts a page's `next` into a topic and that feed's own cursor; no name holds it.
 const CURSOR_MARK: char = '~';
 
+/// A redrive or a purge.
+type Clear = fn(&mut dyn Feed, Option<Vec<EventId>>) -> BoxFuture<'_, backend::Result<u64>>;
+
 impl Forebay {
     /// Topic by topic, the oldest first. `after` is the `next` of the page before.
     pub async fn dead_letters(
@@ -82,12 +85,7 @@ impl Forebay {
         self.clear_dead_letters(subscription, ids, |feed, ids| feed.purge(ids)).await
     }
 
-    async fn clear_dead_letters(
-        &self,
-        name: &str,
-        ids: Option<Vec<EventId>>,
-        clear: fn(&mut dyn Feed, Option<Vec<EventId>>) -> BoxFuture<'_, backend::Result<u64>>,
-    ) -> Result<u64> {
+    async fn clear_dead_letters(&self, name: &str, ids: Option<Vec<EventId>>, clear: Clear) -> Result<u64> {
         check_count("ids", ids.as_ref().map_or(0, Vec::len))?;
         let subscription = self.engine.subscription(name)?;
         let mut cleared = 0;

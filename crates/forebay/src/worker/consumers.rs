@@ -1,7 +1,7 @@
 //! The consumers that Forebay calls: an HTTP target, or handlers in this process.
 
 use std::ops::Range;
-use std::panic::AssertUnwindSafe;
+use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::sync::Arc;
 
 use forebay_core::dispatcher::{Dispatcher, Outcome, Ticket};
@@ -9,7 +9,9 @@ use forebay_core::settings::{Mode, show_duration};
 use forebay_core::time::Timestamp;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use tokio::task::JoinSet;
+use futures_util::stream::FuturesUnordered;
+use tokio::task::JoinError;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Worker;
 use crate::push::Target;
@@ -52,8 +54,8 @@ pub(super) struct Consumers {
     handlers: Vec<Consumer>,
     /// Handlers take turns.
     next_handler: usize,
-    /// Dropping these cuts the deliveries short.
-    flights: JoinSet<Landing>,
+    /// These run on the worker's own task. Dropping them cuts the deliveries short.
+    pub flights: FuturesUnordered<BoxFuture<'static, Landing>>,
 }
 
 impl Consumers {
@@ -69,15 +71,6 @@ impl Consumers {
         }
     }
 
-    /// A flight catches its own panic, so it fails to join only when the runtime is stopping.
-    pub async fn landed(&mut self) -> Option<Landing> {
-        self.flights.join_next().await?.ok()
-    }
-
-    pub fn try_landed(&mut self) -> Option<Landing> {
-        self.flights.try_join_next()?.ok()
-    }
-
     fn free_handler(&self) -> Option<usize> {
         let count = self.handlers.len();
         (0..count).map(|step| (self.next_handler + step) % count).find(|index| self.handlers[*index].has_room())
@@ -89,7 +82,7 @@ impl Consumers {
         handler: Option<usize>,
         work: impl Future<Output = Outcome> + Send + 'static,
     ) {
-        self.flights.spawn(AssertUnwindSafe(work).catch_unwind().map(move |ended| {
+        self.flights.push(Box::pin(AssertUnwindSafe(work).catch_unwind().map(move |ended| {
             let outcome = ended.unwrap_or_else(|panic| {
                 let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
                 Outcome::Rejected {
@@ -98,7 +91,7 @@ impl Consumers {
                 }
             });
             Landing { tickets, outcome, handler }
-        }));
+        })));
     }
 }
 
@@ -142,12 +135,19 @@ impl Worker {
         consumer.in_flight += 1;
         let timeout = consumer.options.timeout.unwrap_or(self.plan.definition.settings().timeout);
         let call = (consumer.call)(delivery);
-        self.consumers.launch(tickets, Some(index), async move {
+        let call = async move {
             match tokio::time::timeout(timeout, call).await {
                 Ok(result) => result.map_or_else(Outcome::from, |()| Outcome::Success),
                 Err(_) => Outcome::TimedOut { error: format!("the handler took over {}", show_duration(timeout)) },
             }
-        });
+        };
+        if consumer.options.only_waits {
+            return self.consumers.launch(tickets, Some(index), call);
+        }
+        // On a task of its own, a handler that computes or blocks holds up neither the worker nor the others.
+        let task = AbortOnDropHandle::new(tokio::spawn(call));
+        let ended = |error: JoinError| error.try_into_panic().map_or(Outcome::Untried, |panic| resume_unwind(panic));
+        self.consumers.launch(tickets, Some(index), task.map(move |joined| joined.unwrap_or_else(ended)));
     }
 
     pub(super) fn land(&mut self, now: Timestamp, dispatcher: &mut Dispatcher, landing: Landing) {

@@ -26,7 +26,8 @@ pub(super) type Jobs = FuturesUnordered<BoxFuture<'static, Done>>;
 pub(super) enum Done {
     Attached(FeedId, backend::Result<Box<Attached>>),
     Exchanged(FeedId, Box<dyn Feed>, Result<Box<Response>>),
-    ChoreDone(FeedId, Box<dyn Feed>),
+    /// A chore has given the feed back.
+    Returned(FeedId, Box<dyn Feed>),
     /// The feed is closed, and its last changes were written or not.
     Parted(FeedId, Result<()>),
     /// The extent that the watcher with this number was given has changed.
@@ -264,7 +265,7 @@ impl Worker {
             link.request_is_next = true;
             self.jobs.push(Box::pin(async move {
                 chore(&mut *feed).await;
-                Done::ChoreDone(id, feed)
+                Done::Returned(id, feed)
             }));
         } else if let Some(request) = link.request.take() {
             link.stage = Stage::Busy { since: request.forwards.is_empty().then_some(now) };
@@ -281,7 +282,7 @@ impl Worker {
 
     pub(super) fn finish_job(&mut self, now: Timestamp, desk: &mut Desk, done: Done) {
         match done {
-            Done::Attached(id, ..) | Done::Exchanged(id, ..) | Done::ChoreDone(id, ..) if self.links[id].is_cut_off => {
+            Done::Attached(id, ..) | Done::Exchanged(id, ..) | Done::Returned(id, ..) if self.links[id].is_cut_off => {
                 (self.links[id].stage, self.links[id].is_cut_off) = (Stage::Closed { retry_at: now }, false);
             }
             Done::Attached(id, Ok(attached)) => self.begin(now, desk, id, *attached),
@@ -292,7 +293,7 @@ impl Worker {
                 desk.dispatcher.handle_response(now, id, *response);
             }
             Done::Exchanged(id, _, Err(error)) => self.fail(now, desk, id, error),
-            Done::ChoreDone(id, feed) => self.links[id].stage = Stage::Idle(feed),
+            Done::Returned(id, feed) => self.links[id].stage = Stage::Idle(feed),
             Done::Parted(id, written) => {
                 desk.dispatcher.handle_parted(id, written.is_ok());
                 self.links[id].stage = Stage::Closed { retry_at: now };

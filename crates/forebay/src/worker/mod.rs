@@ -139,18 +139,19 @@ impl Worker {
         let shared = self.shared.clone();
         let mut alarm = std::pin::pin!(tokio::time::sleep(Duration::ZERO));
         let mut alarm_at = Some(Timestamp::MIN);
+        let (mut jobs, mut landings) = (Vec::new(), Vec::new());
         let mut worked = Duration::ZERO;
         loop {
-            let (mut message, mut job, mut landing) = (None, None, None);
+            let mut message = None;
             tokio::select! {
                 biased;
-                Some(done) = self.jobs.next() => job = Some(done),
-                Some(done) = self.consumers.landed() => landing = Some(done),
+                Some(done) = self.jobs.next() => jobs.push(done),
+                Some(done) = self.consumers.flights.next() => landings.push(done),
                 next = inbox.recv() => message = Some(match next { Some(next) => next, None => return }),
                 () = &mut alarm, if alarm_at.is_some() => alarm_at = None,
             }
-            // Jobs do their work when polled, so not under the lock.
-            let mut jobs: Vec<_> = job.into_iter().collect();
+            // Jobs and flights do their work when polled, so not under the lock.
+            landings.extend(std::iter::from_fn(|| self.consumers.flights.next().now_or_never().flatten()));
             jobs.extend(std::iter::from_fn(|| self.jobs.next().now_or_never().flatten()));
 
             let (now, deadline) = {
@@ -161,10 +162,8 @@ impl Worker {
                 desk.read_extents();
                 // Time first, so that an input is judged against an absence or a lease that has already run out.
                 desk.dispatcher.handle_time(now);
-                jobs.into_iter().for_each(|done| self.finish_job(now, desk, done));
-                while let Some(landed) = landing.take().or_else(|| self.consumers.try_landed()) {
-                    self.land(now, &mut desk.dispatcher, landed);
-                }
+                jobs.drain(..).for_each(|done| self.finish_job(now, desk, done));
+                landings.drain(..).for_each(|landing| self.land(now, &mut desk.dispatcher, landing));
                 for message in message.into_iter().chain((0..inbox.len()).map_while(|_| inbox.try_recv().ok())) {
                     self.handle(now, desk, message);
                 }

@@ -87,7 +87,7 @@ async fn a_shutdown_waits_for_a_handler_and_one_cut_short_spends_no_attempt() {
     let handler_gate = gate.clone();
     let handler = move |_| {
         let gate = handler_gate.clone();
-        async move { Ok(gate.acquire().await?.forget()) }
+        async move { Ok(gate.acquire().await.map(tokio::sync::SemaphorePermit::forget)?) }
     };
     forebay.handle("s", handler).await.unwrap();
     forebay.publish_batch("t", (0..2).map(number).collect()).await.unwrap();

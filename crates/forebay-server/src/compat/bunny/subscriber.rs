@@ -29,6 +29,7 @@ pub async fn start_all(engine: &Forebay, file: &BunnyFile, metrics: &Metrics) ->
         let settings = config.resolve_subscription(name, &own).map_err(|error| error.to_string())?.settings;
         for (index, subscriber) in takers.subscribers.iter().enumerate() {
             let mut options = HandlerOptions::default();
+            options.only_waits = true;
             options.concurrency = takers.compete().then_some(subscriber.prefetch);
             // The first one follows the subscription, so that forebay.toml can overrule it.
             if index > 0 {
