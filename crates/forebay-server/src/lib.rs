@@ -5,4 +5,5 @@ pub mod cli;
 pub mod client;
 pub mod compat;
 pub mod config;
+pub mod console;
 pub mod http;

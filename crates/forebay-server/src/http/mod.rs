@@ -37,8 +37,10 @@ pub fn routes() -> Vec<Route> {
     routes.extend(api::topics::routes());
     routes.extend(api::subscriptions::routes());
     routes.extend(api::dead_letters::routes());
+    routes.extend(api::lab::routes());
     routes.extend(api::operations::routes());
     routes.extend(api::probes::routes());
+    routes.extend(crate::console::routes());
     routes
 }
 
@@ -52,6 +54,7 @@ pub struct App {
     policy: RwLock<Arc<Policy>>,
     peers: forward::Peers,
     backup_turn: Arc<tokio::sync::Mutex<()>>,
+    lab_turn: Arc<tokio::sync::Mutex<()>>,
     stopping: AtomicBool,
 }
 
@@ -66,6 +69,7 @@ impl App {
             policy: RwLock::new(Arc::new(policy)),
             peers: forward::Peers::default(),
             backup_turn: Arc::default(),
+            lab_turn: Arc::default(),
             stopping: AtomicBool::new(false),
         })
     }

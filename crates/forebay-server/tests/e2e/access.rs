@@ -56,6 +56,8 @@ const RULES: &[(&str, &str)] = &[
     ("DELETE /v1/subscriptions/{subscription}/dead-letters", "consumer"),
     ("GET /v1/subscriptions/{subscription}/dead-letters/{id}", "consumer"),
     ("POST /v1/subscriptions/{subscription}/dead-letters/redrive", "consumer"),
+    ("GET /v1/lab", "monitor"),
+    ("POST /v1/lab", "monitor"),
     ("GET /v1/findings", "monitor"),
     ("GET /v1/backup", ""),
     ("GET /metrics", "monitor"),
@@ -64,6 +66,8 @@ const RULES: &[(&str, &str)] = &[
     ("GET /healthz", EVERYONE),
     ("GET /readyz", EVERYONE),
     ("POST /drainz", ""),
+    ("GET /", EVERYONE),
+    ("GET /console/{file}", EVERYONE),
 ];
 
 fn request_for(server: &Server, route: &str) -> Request {

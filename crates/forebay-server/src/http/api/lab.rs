@@ -1,0 +1,75 @@
+//! The lab: a simulated run, which touches nothing real.
+
+use std::sync::Arc;
+
+use forebay_lab::scenario::BUILT_IN;
+use forebay_lab::{COMMANDS, LabError, Report, Request, Scenario};
+use http::{Method, StatusCode};
+use serde::Serialize;
+use tokio::sync::oneshot;
+use utoipa::ToSchema;
+
+use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
+
+pub fn routes() -> [Route; 2] {
+    [
+        Route::new(Method::GET, "/v1/lab", Access::Monitor, describe)
+            .about("describeLab", "Describe the lab", "The scenarios that ship, and the commands that it understands.")
+            .gives::<LabGuide>(200, "The scenarios and commands."),
+        Route::new(Method::POST, "/v1/lab", Access::Monitor, run)
+            .about(
+                "runLab",
+                "Run the lab",
+                "Simulates a scenario after at most 100 commands. It keeps nothing: to go on, send the same commands \
+                 and one more. `source` is `{\"scenario\": NAME}`, `{\"toml\": TEXT}` or `{\"live\": {\"status\": \
+                 STATUS, \"partitions\": N}}`. One run goes at a time; another gets 503 at once.",
+            )
+            .takes::<Request>()
+            .gives::<Report>(200, "What happens with the final settings.")
+            .refuses(&[422, 500]),
+    ]
+}
+
+#[derive(Serialize, ToSchema)]
+struct LabGuide {
+    scenarios: Vec<LabScenario>,
+    commands: Vec<LabCommand>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct LabScenario {
+    name: &'static str,
+    description: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct LabCommand {
+    /// Its words; a vertical bar separates choices.
+    form: &'static str,
+    meaning: &'static str,
+}
+
+async fn describe(_call: Arc<Call>) -> Answer {
+    let scenario = |&(name, text): &(&'static str, &str)| {
+        Ok(LabScenario { name, description: Scenario::parse(text)?.description })
+    };
+    let scenarios = BUILT_IN.iter().map(scenario).collect::<Result<_, LabError>>().map_err(Problem::internal)?;
+    let commands = COMMANDS.map(|(form, meaning)| LabCommand { form, meaning }).into();
+    json_answer(StatusCode::OK, &LabGuide { scenarios, commands })
+}
+
+async fn run(call: Arc<Call>) -> Answer {
+    let request: Request = call.json()?;
+    let turn = call.app.lab_turn.clone().try_lock_owned();
+    let turn = turn.map_err(|_| Problem::unavailable("the lab is busy with another run; try again shortly"))?;
+    let (sender, report) = oneshot::channel();
+    // The turn lasts as long as the work, even if the client leaves. Unlike a blocking task, a thread does not delay exit.
+    let work = move || {
+        let report = forebay_lab::converse(&request);
+        drop(turn);
+        let _client_may_have_left = sender.send(report);
+    };
+    std::thread::Builder::new().name("lab".into()).spawn(work).map_err(Problem::internal)?;
+    let report = report.await.map_err(|_| Problem::internal("the run ended without a result"))?;
+    json_answer(StatusCode::OK, &report.map_err(Problem::unprocessable)?)
+}
