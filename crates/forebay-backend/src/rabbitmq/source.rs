@@ -273,10 +273,10 @@ impl Source for RabbitSource {
     }
 
     async fn close(mut self: Box<Self>) {
-        if !self.broker.publisher.link.is_blocked()
-            && let Err(fault) = self.journal.flush().await
+        if self.intake.check().is_ok()
+            && let Err(error) = self.record(Vec::new(), true).await
         {
-            tracing::warn!(topic = self.topic, "the latest counts may not have been saved: {fault}");
+            tracing::warn!(topic = self.topic, "the latest counts may not have been saved: {error}");
         }
         self.intake.stop.cancel();
         if let Some(pump) = self.pump.take() {

@@ -187,7 +187,10 @@ impl Window {
 
     /// The broker had `ready` messages, some time after `arrived_before` had arrived.
     pub fn measured(&mut self, arrived_before: u64, ready: u64, consumers: u32) {
-        self.rivals = consumers > u32::from(self.consuming);
+        // A quorum queue counts a cancelled consumer for as long as it holds messages.
+        let cancelled = self.generations.iter().rev().skip(self.consuming.into());
+        let ours = usize::from(self.consuming) + cancelled.filter(|old| old.unacknowledged > 0).count();
+        self.rivals = consumers as usize > ours;
         let end = (arrived_before + ready).max(self.arrived);
         if end >= self.end || (self.shared && (self.rivals || !self.consuming)) {
             (self.end, self.short_since) = (end, None);

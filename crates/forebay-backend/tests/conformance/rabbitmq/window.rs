@@ -17,6 +17,7 @@ async fn unfinished_events_do_not_stall_those_behind_them_and_come_back_in_order
     let (topic, mut reader, _) = rig.filled(COUNT).await;
     assert!(native.ready(&own_queue(&rig)).await > 2000, "it reads only so far ahead");
     reader.expect(0..COUNT).await;
+    assert!(!reader.extent.borrow().inexact, "its own earlier consumers are no rivals");
     for count in [1, COUNT] {
         drop(reader);
         reader = rig.reader(&topic, "a").await;
