@@ -122,6 +122,7 @@ need_promtool() {
     [[ -z $(apt-cache show promtool 2>/dev/null) ]] || package=promtool
     say "taking promtool from the package $package"
     folder=$(mktemp -d)
+    chown _apt "$folder" 2>/dev/null || true # As root, apt downloads under that user.
     (cd "$folder" && apt-get -qq download "$package" && dpkg-deb --extract ./*.deb .)
     install -D "$folder/usr/bin/promtool" "$CACHE/bin/promtool"
     rm -rf "$folder"
