@@ -66,12 +66,13 @@ class Server:
         self.folder, self.port = folder, free_port()
         self.url = f"http://{HOST}:{self.port}"
         self.process, self.token, self.env, self.flags = None, None, {}, []
+        self.wrapper = []  # A command that ends by executing the server, such as prlimit.
 
     def start(self, *config):
         """Writes forebay.toml from the parts, if there are any, and returns once the server listens."""
         if config:
             (self.folder / "forebay.toml").write_text("\n".join(config))
-        command = [BINARY, "serve", "--listen", f"{HOST}:{self.port}", *self.flags]
+        command = [*self.wrapper, BINARY, "serve", "--listen", f"{HOST}:{self.port}", *self.flags]
         with (self.folder / "server.log").open("ab") as log:
             self.process = subprocess.Popen(command, cwd=self.folder, env=os.environ | self.env, stdout=log, stderr=log)
         until(self._listens, "the server to listen")
@@ -131,7 +132,7 @@ class Server:
         until(lambda: counts.items() <= ledger().items(), lambda: f"{counts} in {ledger()}")
 
 
-class _Listener(ThreadingHTTPServer):
+class Listener(ThreadingHTTPServer):
     request_queue_size = 256
 
     def __init__(self, port, handler):
@@ -175,7 +176,7 @@ class Target:
                 self.send_header("Content-Length", "0")
                 self.end_headers()
 
-        self._listener = _Listener(self.port, Hook)
+        self._listener = Listener(self.port, Hook)
 
     def close(self):
         self._listener.close()
@@ -198,7 +199,7 @@ class Relay:
                     while relay._forward(self.request, upstream):
                         pass
 
-        self._listener = _Listener(0, Pipe)
+        self._listener = Listener(0, Pipe)
         self.url = f"http://{HOST}:{self._listener.server_port}"
 
     def _forward(self, client, upstream):

@@ -1,0 +1,117 @@
+"""Power cuts, failed syncs, a full disk and a damaged store."""
+
+import base64
+import os
+from contextlib import closing
+
+import pytest
+
+from faults import kills
+from faults.disk import Disk
+from faults.workload import Workload
+from harness import toml_table, until
+
+SUBSCRIPTION = toml_table("subscriptions.s", topics=["t"], timeout="10m")
+EVENTS, PULL, ACK = "/v1/topics/t/events", "/v1/subscriptions/s/pull", "/v1/subscriptions/s/ack"
+
+
+def pull(server, wait="0s"):
+    """The bodies by their receipts."""
+    events = server.ok("POST", PULL, {"wait": wait, "encoding": "base64"})["events"]
+    return {event["receipt"]: base64.b64decode(event["base64"]) for event in events}
+
+
+def becomes_unready(server):
+    until(lambda: server.http("GET", "/readyz").status == 503, "/readyz to answer 503")
+
+
+def test_every_confirmed_publish_and_ack_survives_power_cuts(server):
+    disk = Disk(server)
+    with closing(Workload(server, seed=5)) as load:
+        load.start()
+        for _ in range(5):
+            kills.kill(load, while_down=disk.cut_power)
+        assert load.drain().violations() == []
+
+
+def test_a_store_without_its_sync_is_caught(server):
+    disk = Disk(server)
+    with closing(Workload(server, seed=6)) as load:
+        load.start()
+        disk.skip_syncs()
+        load.progress(40)
+        kills.kill(load, while_down=disk.cut_power)
+        assert {"missing", "ledger"} & {violation.rule for violation in load.drain().violations()}
+
+
+@pytest.mark.parametrize("write", ["publish", "ack"])
+def test_a_failed_sync_is_never_answered_as_success(server, write):
+    disk = Disk(server)
+    server.start(SUBSCRIPTION).ok("POST", EVENTS, b"confirmed")
+    receipts = list(pull(server, wait="50s"))
+    disk.fail_syncs()
+    if write == "ack":
+        answer = server.http("POST", ACK, {"receipts": receipts})
+        assert answer.status >= 500 or answer.json()["accepted"] == 0
+    assert server.http("POST", EVENTS, b"unconfirmed").status >= 500
+    becomes_unready(server)
+
+    server.kill()
+    disk.cut_power()
+    assert list(pull(server.start(), wait="50s").values()) == [b"confirmed"]
+
+
+def test_a_full_disk_refuses_publishes_goes_on_delivering_and_recovers(server):
+    (server.folder / "forebay-data").mkdir()
+    mount = 'mount -t tmpfs -o size=24m tmpfs forebay-data && exec "$@"'
+    server.wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    server.start(SUBSCRIPTION, toml_table("topics.t", max_events=1))
+    confirmed, delivered = [], []
+    while (answer := server.http("POST", EVENTS, body := os.urandom(300_000))).status == 201:
+        confirmed.append(body)
+        assert len(confirmed) < 100, "the disk never filled"
+    assert answer.status == 507 and confirmed
+
+    while len(delivered) < len(confirmed):
+        events = pull(server, wait="50s")
+        assert events and server.ok("POST", ACK, {"receipts": list(events)})["accepted"] == len(events)
+        delivered += events.values()
+    assert sorted(delivered) == sorted(confirmed)
+
+    until(lambda: server.http("POST", EVENTS, b"after").status == 201, "publishing to recover")
+    assert list(pull(server, wait="50s").values()) == [b"after"]
+    assert server.http("GET", "/readyz").status == 200
+
+
+@pytest.fixture
+def store(server):
+    """A stopped server's database, with three events that wait, each in a commit of its own."""
+    server.start(SUBSCRIPTION)
+    for name in (b"first", b"middle", b"last"):
+        server.ok("POST", EVENTS, name + b" event" + b"." * 20_000)
+    assert server.stop() == 0
+    return server.folder / "forebay-data/forebay.db"
+
+
+@pytest.mark.parametrize("cut", [1, 16_384, 49_152, 10**9])
+def test_a_store_that_is_cut_short_is_refused_and_left_alone(server, store, cut):
+    store.write_bytes(damaged := store.read_bytes()[:-cut])
+    refusal = server.cli("serve", "--listen", "127.0.0.1:0")
+    assert refusal.returncode == 1 and "forebay.db" in refusal.stderr
+    assert store.read_bytes() == damaged
+
+
+@pytest.mark.parametrize("event", [b"first event", b"middle event", b"last event"])
+def test_an_event_with_a_flipped_bit_is_reported_and_never_served(server, store, event):
+    sound = store.read_bytes()
+    assert event in sound
+    store.write_bytes(sound.replace(event, event.replace(b"event", b"evenu")))
+    try:
+        server.start()
+    except AssertionError:
+        assert server.process.returncode == 1 and "damaged" in server.log()
+        return
+    answers = [server.http("POST", PULL, {"wait": "200ms"}), server.http("GET", EVENTS)]
+    assert answers[1].status >= 500 and b"damaged" in answers[1].body
+    assert not any(b"evenu" in answer.body for answer in answers)
+    becomes_unready(server)

@@ -1,0 +1,54 @@
+"""Every version opens every released format whole. A directory under tests/fixtures is never made again."""
+
+import json
+import shutil
+
+import pytest
+
+from faults.format_fixture import view
+from harness import ROOT, until
+
+
+def trimmed(shown, expected):
+    """`shown` without the fields that later versions have added."""
+    if isinstance(shown, dict) and isinstance(expected, dict):
+        return {key: trimmed(value, expected[key]) for key, value in shown.items() if key in expected}
+    if isinstance(shown, list) and isinstance(expected, list) and len(shown) == len(expected):
+        return list(map(trimmed, shown, expected))
+    return shown
+
+
+@pytest.fixture(params=["format-1"])
+def expected(request, server):
+    """Starts the server on a copy of the directory."""
+    fixture, data = ROOT / "tests/fixtures" / request.param, server.folder / "forebay-data"
+    data.mkdir()
+    shutil.copy(fixture / "forebay.db", data)
+    server.start((fixture / "forebay.toml").read_text())
+    until(lambda: server.http("GET", "/readyz").status == 200, "readiness")
+    return json.loads((fixture / "expected.json").read_text())
+
+
+def test_an_old_directory_shows_all_that_it_held(server, expected):
+    for name, subscription in expected["subscriptions"].items():
+        server.settles(name, **subscription["ledger"])
+    assert trimmed(view(server), expected) == expected
+
+
+def test_an_old_directory_goes_on_from_where_it_stood(server, expected):
+    ids = [trace["id"] for trace in expected["topics"]["orders"]["traces"]]
+    again = server.http("POST", "/v1/topics/orders/events", b"again", {"Idempotency-Key": "first"})
+    assert (again.status, again.json()["id"]) == (200, ids[0])
+    assert server.http("POST", "/v1/topics/audit/events", {}).status == 422
+    new = server.ok("POST", "/v1/topics/orders/events", b"new")["id"]
+    assert new not in ids
+    server.ok("POST", "/v1/subscriptions/worker/dead-letters/redrive")
+
+    taken = []
+    while len(taken) < 6:
+        events = server.ok("POST", "/v1/subscriptions/worker/pull", {"wait": "50s"})["events"]
+        assert events
+        server.ok("POST", "/v1/subscriptions/worker/ack", {"receipts": [event["receipt"] for event in events]})
+        taken += [(event["id"], event["attempt"]) for event in events]
+    assert sorted(taken) == sorted([(ids[3], 2)] + [(id, 1) for id in (ids[1], ids[2], ids[4], ids[7], new)])
+    server.settles("worker", received=9, acked=8, dead=0, pending=0, delayed=1, lag=0)
