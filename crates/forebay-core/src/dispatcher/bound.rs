@@ -67,7 +67,12 @@ impl Dispatcher {
         // Finished events count until their commit, so that neither a crash nor a status shows the bound exceeded.
         let drafts = self.feeds.iter().flat_map(|feed| &feed.track).flat_map(Track::drafts);
         let settling = drafts.map(|draft| Size { events: draft.finished.events, bytes: draft.finished.bytes });
-        admission(&self.rules.settings, settling.fold(self.held() + self.unread() + admitted, |a, b| a + b), batch)
+        // A feed that is being attached afresh still has its backlog.
+        let detached = self.feeds.iter().filter(|feed| feed.track.is_none() && !feed.hidden);
+        let last_known = detached.flat_map(|feed| &feed.last_known);
+        let aside = last_known.map(|feed| Size { events: feed.ledger.backlog(), bytes: feed.backlog_bytes });
+        let backlog = settling.chain(aside).fold(self.held() + self.unread() + admitted, |a, b| a + b);
+        admission(&self.rules.settings, backlog, batch)
     }
 
     fn sum(&self, size: impl Fn(&Track) -> Size) -> Size {

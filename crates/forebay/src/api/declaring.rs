@@ -174,6 +174,8 @@ impl Engine {
             return Err(error);
         }
         self.subscriptions.write().remove(name);
+        // Lets the publishers through that are waiting on its bound.
+        subscription.shared.desk.lock().dispatcher.set_orphaned(true);
         subscription.abort();
         ownership::release_all(&subscription).await;
         self.link_subscribers(&plan.topics.iter().map(|topic| topic.name.clone()).collect()).await

@@ -1,5 +1,6 @@
 //! Tests of the library, on the real embedded store.
 
+mod bounds;
 mod handlers;
 mod model;
 mod topics;
