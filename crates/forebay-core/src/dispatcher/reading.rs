@@ -49,7 +49,10 @@ pub(super) enum Fill {
 impl Dispatcher {
     /// The next request for a feed that has none in flight.
     pub fn poll_request(&mut self, now: Timestamp) -> Option<(FeedId, Request)> {
-        let over_bound = self.rules.settings.overflow == Overflow::DropNewest && self.excess() > 0;
+        let settings = &self.rules.settings;
+        // `drop-newest` judges events as they are read, so several topics must be read in the order of their events.
+        let shares_bound = self.feeds.len() > 1 && settings.max_backlog.or(settings.max_backlog_bytes).is_some();
+        let over_bound = settings.overflow == Overflow::DropNewest && (shares_bound || self.excess() > 0);
         (0..self.feeds.len()).find_map(|id| {
             let demand = self.demand(now, id);
             let track = self.feeds[id].track.as_mut().filter(|track| track.sent.is_none())?;
