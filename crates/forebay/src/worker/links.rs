@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use forebay_backend::{self as backend, Attached, Feed};
 use forebay_core::dispatcher::{Control, Dispatcher, FeedId};
@@ -11,12 +12,17 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use super::{Reply, Worker};
 use crate::engine::Engine;
 use crate::subscription::Desk;
 use crate::topic::{RETRY_GAP, Topic};
 use crate::{Error, Result};
+
+/// How long a feed that must close still waits to publish dead letters. Whoever waits for it to close may hold what
+/// their topic needs in order to be created, or that topic's broker may be down.
+const FORWARD_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(crate) type Chore = Box<dyn for<'a> FnOnce(&'a mut dyn Feed) -> BoxFuture<'a, ()> + Send>;
 
@@ -61,6 +67,8 @@ pub(super) struct Link {
     is_outdated: bool,
     /// Its lease has lapsed, so nothing more is written and whatever a job brings back is dropped.
     is_cut_off: bool,
+    /// Cancelled once this attachment must close.
+    closing: CancellationToken,
     /// A request that waits for a chore to end.
     request: Option<Request>,
     request_is_next: bool,
@@ -84,6 +92,7 @@ impl Link {
             is_suspended: false,
             is_outdated: false,
             is_cut_off: false,
+            closing: CancellationToken::new(),
             request: None,
             request_is_next: false,
             chores: VecDeque::new(),
@@ -226,9 +235,12 @@ impl Worker {
         let link = &mut self.links[id];
         let lease = self.leases.get(&link.backend).cloned();
         link.is_wanted = !link.is_suspended && (link.topic.is_embedded() || (lease.is_some() && !link.is_former));
+        if link.must_close() {
+            link.closing.cancel();
+        }
         match std::mem::replace(&mut link.stage, Stage::Parting) {
             Stage::Closed { retry_at } if link.is_wanted && retry_at <= now => {
-                (link.stage, link.is_outdated) = (Stage::Attaching, false);
+                (link.stage, link.is_outdated, link.closing) = (Stage::Attaching, false, CancellationToken::new());
                 let topic = link.topic.clone();
                 let spec =
                     backend::FeedSpec { sealed: link.is_former, lease, ..self.plan.feed_spec(&self.shared.name) };
@@ -240,7 +252,8 @@ impl Worker {
             Stage::Idle(feed) if link.must_close() && link.request.is_none() => {
                 let (request, seek) = (dispatcher.part(now, id), link.seeks.pop_front());
                 log_request(&self.shared.name, &link.topic.name, &request);
-                let parting = part(self.engine.clone(), self.shared.name.clone(), feed, request, seek);
+                let parting =
+                    part(self.engine.clone(), self.shared.name.clone(), link.closing.clone(), feed, request, seek);
                 self.jobs.push(parting.map(move |written| Done::Parted(id, written)).boxed());
             }
             stage => {
@@ -270,9 +283,9 @@ impl Worker {
         } else if let Some(request) = link.request.take() {
             link.stage = Stage::Busy { since: request.forwards.is_empty().then_some(now) };
             log_request(&self.shared.name, &link.topic.name, &request);
-            let (engine, name) = (self.engine.clone(), self.shared.name.clone());
+            let (engine, name, closing) = (self.engine.clone(), self.shared.name.clone(), link.closing.clone());
             self.jobs.push(Box::pin(async move {
-                let response = exchange(&engine, &name, &mut *feed, request).await;
+                let response = exchange(&engine, &name, &closing, &mut *feed, request).await;
                 Done::Exchanged(id, feed, response.map(Box::new))
             }));
         } else {
@@ -335,9 +348,20 @@ impl Worker {
 }
 
 /// Dead letters are published to their topic first, so that a crash between the two can only repeat one.
-async fn exchange(engine: &Weak<Engine>, name: &str, feed: &mut dyn Feed, mut request: Request) -> Result<Response> {
+async fn exchange(
+    engine: &Weak<Engine>,
+    name: &str,
+    closing: &CancellationToken,
+    feed: &mut dyn Feed,
+    mut request: Request,
+) -> Result<Response> {
     if !request.forwards.is_empty() {
-        Box::pin(Engine::forward_dead_letters(engine, name, std::mem::take(&mut request.forwards))).await?;
+        let forwarding = Box::pin(Engine::forward_dead_letters(engine, name, std::mem::take(&mut request.forwards)));
+        let patience = Box::pin(closing.cancelled().then(|()| tokio::time::sleep(FORWARD_PATIENCE)));
+        tokio::select! {
+            forwarded = forwarding => forwarded?,
+            () = patience => return Err(Error::Unavailable("dead letters could not be published in time".into())),
+        }
     }
     Ok(feed.exchange(request).await?)
 }
@@ -345,11 +369,12 @@ async fn exchange(engine: &Weak<Engine>, name: &str, feed: &mut dyn Feed, mut re
 async fn part(
     engine: Weak<Engine>,
     name: Arc<str>,
+    closing: CancellationToken,
     mut feed: Box<dyn Feed>,
     request: Request,
     seek: Option<(SeekTo, Reply<Result<()>>)>,
 ) -> Result<()> {
-    let written = exchange(&engine, &name, &mut *feed, request).await.map(drop);
+    let written = exchange(&engine, &name, &closing, &mut *feed, request).await.map(drop);
     if let Some((to, reply)) = seek {
         let sought = async {
             written.clone()?;

@@ -98,3 +98,21 @@ async fn publishers_that_race_never_take_a_backlog_past_a_blocking_bound() {
     }
     futures_util::future::try_join_all(publishers).await.unwrap();
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_subscription_can_be_deleted_while_its_first_dead_letter_needs_a_topic() {
+    let (forebay, _folder) = open(json!({"topics": ["t"], "max_attempts": 1, "dead_letter_topic": "dead"})).await;
+    forebay.publish("t", number(0)).await.unwrap();
+    let receipt = forebay.pull("s", pull(1, WAIT)).await.unwrap()[0].receipt;
+    // While the first change is being made, the delete queues for its turn, and the letter's topic behind that.
+    let topics: Vec<_> = (0..50).map(|n| format!("other-{n}")).collect();
+    let nacking = async {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        forebay.nack("s", vec![receipt], Failure::new("no")).await
+    };
+    let setting = forebay.set_subscription("other", json!({"topics": topics}));
+    let all = async { tokio::join!(biased; setting, forebay.delete_subscription("s"), nacking) };
+    let (set, deleted, _) = tokio::time::timeout(WAIT, all).await.unwrap();
+    set.unwrap();
+    deleted.unwrap();
+}
