@@ -90,7 +90,9 @@ impl FromStr for Timestamp {
     type Err = BadTimestamp;
 
     fn from_str(text: &str) -> Result<Self, BadTimestamp> {
-        text.parse().map(|time: jiff::Timestamp| Self::from_micros(time.as_microsecond())).map_err(|_| BadTimestamp)
+        let time = text.parse().map(|time: jiff::Timestamp| Self::from_micros(time.as_microsecond()));
+        // jiff stops a day short of `MAX`, and whatever is written must be read again.
+        time.or_else(|_| humantime::parse_rfc3339(text).map(Self::from)).map_err(|_| BadTimestamp)
     }
 }
 
@@ -114,6 +116,13 @@ mod tests {
     fn an_offset_is_read_and_utc_is_written() {
         let time: Timestamp = "2026-01-31T10:00:00.25+01:00".parse().unwrap();
         assert_eq!(time.to_string(), "2026-01-31T09:00:00.250000Z");
+    }
+
+    #[test]
+    fn the_first_and_last_times_are_read_as_they_were_written() {
+        for time in [Timestamp::MIN, Timestamp::MAX - Duration::from_secs(3600), Timestamp::MAX] {
+            assert_eq!(time.to_string().parse::<Timestamp>().unwrap(), time);
+        }
     }
 
     #[test]
