@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::Dispatcher;
 use crate::settings::{Mode, Resume};
 use crate::time::Timestamp;
+use crate::vitals::CircuitState;
 
 /// Events are read ahead for a pulling consumer until it has been silent for this long.
 const READ_AHEAD_FOR: Duration = Duration::from_secs(10);
@@ -31,7 +32,16 @@ impl Dispatcher {
         if is_silent && now > self.last_pull_at + READ_AHEAD_FOR {
             self.pull_size = 0;
         }
-        let is_away = self.is_delivering() && (is_silent || self.breaker.probe_at().is_some());
+        let is_failing = match self.breaker.state(now) {
+            CircuitState::Closed => false,
+            CircuitState::Open => true,
+            // With nothing to probe it with, the consumer has no way to show that it is back.
+            CircuitState::HalfOpen => {
+                let mut tracks = self.feeds.iter().flat_map(|feed| &feed.track);
+                tracks.any(|track| track.holding.events > track.holding.delayed || track.unread() > 0)
+            }
+        };
+        let is_away = self.is_delivering() && (is_silent || is_failing);
         self.presence = Presence { banked: self.presence.away(now), running_since: is_away.then_some(now) };
         if self.expires_at().is_some_and(|at| at <= now) {
             self.rules.expired = true;

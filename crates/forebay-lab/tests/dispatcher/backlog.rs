@@ -78,3 +78,19 @@ fn a_target_that_returns_skips_what_piled_up_but_not_what_is_yet_to_come() {
     assert_eq!(rig.serve(|_| Outcome::Success).len(), 1);
     assert_eq!((rig.ledger().skipped, rig.ledger().delayed), (99, 1));
 }
+
+#[test]
+fn a_resumed_target_does_not_expire_again_for_want_of_an_event_to_probe_with() {
+    let mut rig = Rig::new(Mode::Push, json!({"expire_after": "10s", "breaker_threshold": 1}));
+    rig.publish_plain(1);
+    let push = rig.push();
+    rig.answer(&push, &unavailable());
+    rig.wait(seconds(11));
+    assert_eq!(rig.vitals().state, State::Expired);
+
+    rig.dispatcher.resume(rig.now);
+    rig.rest();
+    rig.wait(seconds(1000));
+    rig.publish_plain(1);
+    assert_eq!(rig.serve(|_| Outcome::Success), [[2]]);
+}
