@@ -119,7 +119,8 @@ impl Dispatcher {
     /// How many events the state, the breaker and the rate limit let out now.
     fn allowance(&mut self, now: Timestamp) -> usize {
         let is_full = self.slots_taken >= self.concurrency() || self.bytes_in_flight >= BYTES_IN_FLIGHT_MAX;
-        if is_full || now < self.held_until || !self.is_delivering() {
+        let is_outdated = self.feeds.iter().flat_map(|feed| &feed.track).any(|track| track.is_outdated);
+        if is_full || is_outdated || now < self.held_until || !self.is_delivering() {
             return 0;
         }
         let by_rate = match self.rules.settings.rate_limit {

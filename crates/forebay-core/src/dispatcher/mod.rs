@@ -192,6 +192,7 @@ impl Dispatcher {
         self.breaker.shorten_wait(old.breaker_reset.saturating_sub(new.breaker_reset));
         self.mode = mode;
         let resort = new.order_by != old.order_by || new.filter != old.filter;
+        tracks(&mut self.feeds).for_each(|track| track.is_outdated |= resort);
         self.review_deadlines();
         resort
     }

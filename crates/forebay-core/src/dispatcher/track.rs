@@ -87,6 +87,8 @@ pub(super) struct Track {
     pub confirmed: u64,
     /// The standing is out of date.
     pub stale: bool,
+    /// Its events were filtered or sorted by settings that no longer hold.
+    pub is_outdated: bool,
     /// Events handed out since the last request, which is how many the next one must replace.
     pub recent_handouts: usize,
 }
@@ -112,6 +114,7 @@ impl Track {
             sent: None,
             confirmed: 0,
             stale: false,
+            is_outdated: false,
             recent_handouts: 0,
         }
     }

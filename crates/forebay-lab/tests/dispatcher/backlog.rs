@@ -94,3 +94,16 @@ fn a_resumed_target_does_not_expire_again_for_want_of_an_event_to_probe_with() {
     rig.publish_plain(1);
     assert_eq!(rig.serve(|_| Outcome::Success), [[2]]);
 }
+
+#[test]
+fn what_was_read_under_the_old_filter_is_not_handed_out_under_the_new() {
+    let mut rig = Rig::new(Mode::Push, json!({}));
+    rig.publish(["0", "1"].map(NewEvent::new));
+    rig.rest();
+    assert_eq!(rig.dispatcher.ready(), 2);
+    let filtering = Rig::new(Mode::Push, json!({"filter": "data == 1"}));
+    assert!(rig.dispatcher.configure(filtering.dispatcher.settings().clone(), Mode::Push));
+    assert!(rig.push().is_empty());
+    rig.restart();
+    assert_eq!(rig.serve(|_| Outcome::Success), [[2]]);
+}
