@@ -129,7 +129,9 @@ impl Engine {
             return wrong("backend", format!("the topic is on {old}, and cannot move while Forebay runs"));
         }
         let partitions = topic.facts().partitions;
-        if topic.exists() && topic.is_embedded() && new.partitions < partitions {
+        // A count that the start put up with must not fail every reload after it.
+        let is_changed = new.partitions != topic.setup().definition.settings().partitions;
+        if is_changed && topic.exists() && topic.is_embedded() && new.partitions < partitions {
             return wrong("partitions", format!("the topic has {partitions} partitions, and they never shrink"));
         }
         Ok(())

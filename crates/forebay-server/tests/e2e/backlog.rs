@@ -183,3 +183,13 @@ fn the_embedded_store_gives_memory_durability_but_not_replication() {
     let delivered = server.drain("s").len() as u64;
     server.settles("s", &[("acked", delivered), ("lost", 5 - delivered)]);
 }
+
+#[test]
+fn a_file_that_started_with_too_few_partitions_can_still_be_reloaded() {
+    let mut server = Server::start("[topics.t]\npartitions = 8");
+    server.stop();
+    server.write("forebay.toml", "[topics.t]\npartitions = 2");
+    server.launch();
+    assert!(server.reload(&(subscription("s", "t", "") + "[topics.t]\npartitions = 2")));
+    assert_eq!(server.get("/v1/topics/t").ok()["partitions"], 8);
+}
