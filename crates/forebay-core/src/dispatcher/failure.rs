@@ -13,7 +13,7 @@ use crate::retry::{DeadLetterPolicy, RetryPolicy};
 use crate::time::Timestamp;
 
 const ERROR_CHARS_MAX: usize = 1000;
-/// Between the cycles of `requeue` when `retry_delay` is zero, which would otherwise be a loop without a pause.
+/// When `retry_delay` is zero, the cycles of `requeue` and `Retry-After: 0` would otherwise loop without a pause.
 const REQUEUE_WAIT: Duration = Duration::from_secs(1);
 
 /// How a try ended. `delay` stands in for the backoff.
@@ -192,6 +192,7 @@ impl Dispatcher {
         let mut wait = match outcome {
             Outcome::Rejected { delay: Some(delay), .. } | Outcome::Unavailable { delay: Some(delay), .. } => *delay,
             Outcome::RetryAfter { wait, .. } if !wait.is_zero() => (*wait).min(policy.max_retry_delay),
+            Outcome::RetryAfter { .. } if policy.retry_delay.is_zero() => REQUEUE_WAIT,
             _ => policy.wait(attempts, self.random.f64()),
         };
         self.counters.failed_tries += 1;

@@ -107,3 +107,14 @@ fn what_was_read_under_the_old_filter_is_not_handed_out_under_the_new() {
     rig.restart();
     assert_eq!(rig.serve(|_| Outcome::Success), [[2]]);
 }
+
+#[test]
+fn a_retry_after_of_zero_with_no_retry_delay_still_pauses() {
+    let mut rig = Rig::new(Mode::Push, json!({"profile": "fast"}));
+    rig.publish_plain(1);
+    let push = rig.push();
+    rig.answer(&push, &Outcome::RetryAfter { error: "HTTP 429".into(), wait: Duration::ZERO });
+    assert!(rig.push().is_empty());
+    rig.wait(seconds(1));
+    assert_eq!(ids(&rig.push()), [1]);
+}
