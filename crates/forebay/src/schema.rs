@@ -11,9 +11,16 @@ use serde_json::Value;
 const MESSAGE_CHARS_MAX: usize = 300;
 /// Compiling and checking take stack in proportion to this.
 const LEVELS_MAX: usize = 600;
+/// The most parts of a schema that may be visited, for one part of an event, to say where the event is wrong.
+const EXPLAINING_STEPS_MAX: usize = 200_000;
 
 #[derive(Debug)]
-pub struct Schema(Validator);
+pub struct Schema {
+    validator: Validator,
+    /// The document, if it has choices. A failed choice is explained branch by branch, with nothing remembered, so
+    /// choices that lead to further choices can take exponential time.
+    with_choices: Option<Value>,
+}
 
 impl Schema {
     /// The error gives the position in `document`. A `$ref` never leads to a URL or a file.
@@ -23,14 +30,54 @@ impl Schema {
                 return Err(format!("the schema nests more than {LEVELS_MAX} levels deep, following each $ref"));
             }
             let built = jsonschema::options().offline().should_validate_formats(true).build(document);
-            built.map(Self).map_err(|error| format!("not a usable JSON Schema: {}", located(&error, "the top")))
+            let validator =
+                built.map_err(|error| format!("not a usable JSON Schema: {}", located(&error, "the top")))?;
+            let text = document.to_string();
+            let has_choices = text.contains("\"anyOf\"") || text.contains("\"oneOf\"");
+            Ok(Self { validator, with_choices: has_choices.then(|| document.clone()) })
         })
     }
 
     /// The error names the path of the first field that is wrong.
     pub fn check(&self, body: &[u8]) -> Result<(), String> {
         let data: Value = serde_json::from_slice(body).map_err(|error| format!("the body is not JSON: {error}"))?;
-        self.0.validate(&data).map_err(|error| located(&error, "the top of the body"))
+        if let Some(document) = &self.with_choices {
+            if self.validator.is_valid(&data) {
+                return Ok(());
+            }
+            let mut steps = EXPLAINING_STEPS_MAX;
+            if !unfolds_within(document, document, depth(&data), LEVELS_MAX, &mut steps) {
+                return Err("it fails the schema, whose choices nest too deeply here to name the field".into());
+            }
+        }
+        self.validator.validate(&data).map_err(|error| located(&error, "the top of the body"))
+    }
+}
+
+fn depth(data: &Value) -> usize {
+    let fields = data.as_object().into_iter().flat_map(|fields| fields.values());
+    fields.chain(data.as_array().into_iter().flatten()).map(|inner| 1 + depth(inner)).max().unwrap_or(0)
+}
+
+/// Whether `value` ends within `levels` and `steps`, following every `$ref` that data of this `depth` could reach.
+fn unfolds_within(document: &Value, value: &Value, depth: usize, levels: usize, steps: &mut usize) -> bool {
+    let (Some(levels), Some(steps_left)) = (levels.checked_sub(1), steps.checked_sub(1)) else { return false };
+    *steps = steps_left;
+    let mut unfolds = |inner: &Value, depth| unfolds_within(document, inner, depth, levels, steps);
+    match value {
+        Value::Array(items) => items.iter().all(|item| unfolds(item, depth)),
+        Value::Object(fields) => fields.iter().all(|(keyword, inner)| match (keyword.as_str(), inner) {
+            ("$defs" | "definitions", _) => true,
+            ("$ref", Value::String(reference)) => {
+                let target = reference.strip_prefix('#').and_then(|pointer| document.pointer(pointer));
+                target.is_none_or(|target| unfolds(target, depth))
+            }
+            ("properties" | "patternProperties" | "additionalProperties" | "items" | "prefixItems", _) => {
+                depth.checked_sub(1).is_none_or(|depth| unfolds(inner, depth))
+            }
+            _ => unfolds(inner, depth),
+        }),
+        _ => true,
     }
 }
 
