@@ -43,7 +43,8 @@ def publish(rig: Rig) -> Iterator[Figure]:
 
 
 def pull_rate(server: Forebay, name: str, events: int) -> float:
-    began, receipts, pulled = time.perf_counter(), [], 0
+    receipts: list[bytes] = []
+    began, pulled = time.perf_counter(), 0
     while pulled < events:
         request = b'{"max":1000,"wait":"5s","ack":[%s]}' % b",".join(receipts)
         receipts = RECEIPT.findall(server.call("POST", f"/v1/subscriptions/{name}/pull", request))

@@ -68,9 +68,11 @@ install_rust() {
 
 rust_here() { rustc --version 2>/dev/null | cut -d' ' -f2 || true; }
 
+need_compiler() { need_programs cc:gcc c++:g++ make:make; }
+
 # SQLite, librdkafka and OpenSSL are compiled from source.
 need_rust() {
-    need_programs cc:gcc c++:g++ make:make
+    need_compiler
     perl -MFindBin -e1 2>/dev/null || apt_install perl
     has cargo && printf '%s\n' "$RUST_VERSION" "$(rust_here)" | sort -CV || install_rust
 }
