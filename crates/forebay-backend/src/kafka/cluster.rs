@@ -97,7 +97,7 @@ impl Cluster {
         let refuse = |error| options.refusal(error);
         let cluster = Arc::new(Self {
             probe: Detached::new(options.plain().create_with_context(Witness::default()).map_err(refuse)?),
-            admin: Detached::new(options.plain().create().map_err(refuse)?),
+            admin: Detached::new(options.admin().create().map_err(refuse)?),
             events: Writer::new(options.producer()).map_err(refuse)?,
             records: Writer::new(options.producer()).map_err(refuse)?,
             scans: Arc::new(Semaphore::new(SCANS_MAX)),

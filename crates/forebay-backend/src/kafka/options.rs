@@ -84,6 +84,11 @@ impl Options {
         self.client(&[])
     }
 
+    /// An admin request waits for a controller that the client has lost track of, and only this refresh looks for it.
+    pub fn admin(&self) -> ClientConfig {
+        self.client(&[("topic.metadata.refresh.interval.ms", "5000")])
+    }
+
     pub fn producer(&self) -> ClientConfig {
         let mut config = self.client(&[
             ("partitioner", "murmur2_random"),
