@@ -40,16 +40,18 @@ def kill_one_server(options: argparse.Namespace, number: int) -> Counter[str]:
     if options.backend == "redis":
         # Separate installations need separate databases.
         url = f"{str(url).removesuffix('/0').rstrip('/')}/{number}"
-    deadline = time.monotonic() + options.minutes * 60
+    deadline, violations = time.monotonic() + options.minutes * 60, []
     with closing(Workload(server, options.seed + number, url)) as load:
         try:
             load.start()
             while counts["kills"] < len(range(number, options.count, options.servers)) and time.monotonic() < deadline:
                 counts.update(kills.strike(load))
-            load.progress()
-            violations = [f"{rule}: {detail}" for rule, detail in load.drain().violations()]
         except AssertionError as error:
-            violations = [f"stuck: {error}"]
+            violations.append(f"stuck: {error}")
+        try:
+            violations += [f"{rule}: {detail}" for rule, detail in load.drain().violations()]
+        except AssertionError as error:
+            violations.append(f"not drained: {error}")
     counts.update(load.history.counts())
     counts.update(judge(server, violations))
     return counts
@@ -59,7 +61,7 @@ def run_kills(options: argparse.Namespace) -> bool:
     dice, counts = random.Random(options.seed), Counter[str]()
     with ProcessPoolExecutor(options.servers) as pool:
         runs = [pool.submit(kill_one_server, options, number) for number in range(options.servers)]
-        while wait(runs, timeout=dice.uniform(30, 60)).not_done:
+        while wait(runs, timeout=dice.uniform(60, 120)).not_done:
             if options.backend != "embedded":
                 with kills.cut_off(options.backend):
                     time.sleep(dice.uniform(1, 15))

@@ -59,6 +59,7 @@ class History:
     ids: dict[Event, str] = field(default_factory=dict)
     deliveries: dict[str, list[Delivery]] = field(default_factory=lambda: {"push": [], "pull": []})
     ledgers: dict[str, list[Ledger]] = field(default_factory=lambda: {"push": [], "pull": []})
+    last_ledgers: dict[str, Ledger] = field(default_factory=dict)
 
     def missing(self, consumer: str) -> set[Event]:
         taken = {delivery.event for delivery in self.deliveries[consumer] if delivery.taken}
@@ -118,7 +119,7 @@ class History:
         for ledger in self.ledgers[consumer]:
             if ledger["received"] != sum(ledger[count] for count in ("acked", *BACKLOG, *UNDELIVERED)):
                 yield "ledger", f"{ledger} does not balance"
-        last = self.ledgers[consumer][-1]
+        last = self.last_ledgers[consumer]
         taken = len({delivery.event for delivery in self.deliveries[consumer] if delivery.taken})
         if any(last[count] for count in (*BACKLOG, *UNDELIVERED)) or (self.exactly_settled and last["acked"] != taken):
             yield "ledger", f"{taken} events were taken, but the ledger ends as {last}"

@@ -16,7 +16,7 @@ from harness import Exchange, Server, Target, toml_table, until
 
 PRODUCERS = 2
 KEYS_PER_PRODUCER = 6
-AHEAD_MAX = 150
+AHEAD_MAX = 80
 FAILURE_RATE = 0.05
 REST = 0.03
 DRAIN_PATIENCE = 180
@@ -92,14 +92,14 @@ class Workload:
         self._producing.clear()
         for producer in self._producers:
             producer.result()
-        until(self._drained, lambda: f"the end of {[self._status(name) for name in self.taken]}", DRAIN_PATIENCE)
+        until(self._drained, lambda: f"the backlog to drain, with {self.taken} of {self._confirmed}", DRAIN_PATIENCE)
         deadline = time.monotonic() + (BROKER_LAG_DELAY if self.broker else 0)
         while time.monotonic() < deadline and any(map(self.history.missing, self.history.deliveries)):
             time.sleep(REST)
+        until(self._drained, "the last ledgers", DRAIN_PATIENCE)
         self._consuming.clear()
         for consumer in self._consumers:
             consumer.result()
-        until(self._drained, "the last ledgers", DRAIN_PATIENCE)
         return self.history
 
     def close(self) -> None:
@@ -111,7 +111,10 @@ class Workload:
 
     def _drained(self) -> bool:
         published = 0 if self.broker else self.server.ok("GET", f"/v1/topics/{self.topic}")["published"]
-        ledgers = [self._status(name).get("ledger") for name in self.history.deliveries]
+        # Until it is attached, a subscription's ledger is empty.
+        statuses = map(self._status, self.history.deliveries)
+        ledgers = [status["ledger"] if status.get("state") == "active" else {} for status in statuses]
+        self.history.last_ledgers = dict(zip(self.history.deliveries, ledgers, strict=True))
         return all(each and each["received"] >= published and not any(map(each.get, BACKLOG)) for each in ledgers)
 
     def _repeat(self, step: Callable[[], None]) -> None:
@@ -157,7 +160,7 @@ class Workload:
             self._confirmed += size * (fate == "confirmed")
             # Far ahead of the consumers, it slows down so that the backlog stays small.
             behind = self._confirmed - min(self.taken[name] for name in self.history.deliveries)
-            time.sleep(REST * (30 if behind > AHEAD_MAX else 3 if self.broker else 1))
+            time.sleep(REST * (100 if behind > AHEAD_MAX else 3 if self.broker else 1))
 
     def _publish(self, events: list[Event], spoiled: bool = False) -> Fate:
         """A spoiled batch ends with an event that the server must refuse."""
