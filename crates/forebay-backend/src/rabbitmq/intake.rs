@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::buffer::Buffer;
-use super::link::{self, Fault, call};
+use super::link::{self, Answer, Fault, call};
 use super::message::{Incoming, Outgoing};
 use super::window::Window;
 use super::{Broker, layout, scan};
@@ -117,9 +117,21 @@ impl Intake {
         self.stop.cancel();
     }
 
+    /// An answer on this channel comes behind the deliveries already sent, so it may take as long as those keep coming.
+    async fn call<T>(&self, work: impl Future<Output = lapin::Result<T>>) -> Answer<T> {
+        let mut work = std::pin::pin!(work);
+        loop {
+            let arrived = self.inspect(|window| window.arrived);
+            match call(async { Answer::Ok(work.as_mut().await) }).await {
+                Err(_) if self.inspect(|window| window.arrived) > arrived => {}
+                answer => return Ok(answer??),
+            }
+        }
+    }
+
     pub async fn measure(&self) -> Result<()> {
         let arrived_before = self.inspect(|window| window.arrived);
-        let queue = layout::measure(&self.channel, &self.plan.queue).await?;
+        let queue = self.call(layout::count(&self.channel, &self.plan.queue)).await?;
         self.update(|window| window.measured(arrived_before, queue.message_count().into(), queue.consumer_count()));
         Ok(())
     }
@@ -240,7 +252,7 @@ impl Pump {
     async fn cancel_consumer(&mut self) -> Result<()> {
         let Some(running) = &mut self.consumer else { return Ok(()) };
         running.cancelled.cancel();
-        call(self.intake.channel.basic_cancel(running.tag.clone(), Default::default())).await?;
+        self.intake.call(self.intake.channel.basic_cancel(running.tag.clone(), Default::default())).await?;
         call(async { (&mut running.task).await.map_err(|error| Fault::new(error.to_string())) }).await?;
         self.consumer = None;
         Ok(())

@@ -64,9 +64,13 @@ fn unless_missing<T>(answer: Answer<T>) -> Answer<Option<T>> {
 }
 
 /// A queue's counts of ready messages and consumers. A missing queue closes the channel.
-pub async fn measure(channel: &Channel, queue: &ShortString) -> Answer<Queue> {
+pub async fn count(channel: &Channel, queue: &ShortString) -> lapin::Result<Queue> {
     let passive = QueueDeclareOptions { passive: true, ..QueueDeclareOptions::default() };
-    call(channel.queue_declare(queue.clone(), passive, FieldTable::default())).await
+    channel.queue_declare(queue.clone(), passive, FieldTable::default()).await
+}
+
+pub async fn measure(channel: &Channel, queue: &ShortString) -> Answer<Queue> {
+    call(count(channel, queue)).await
 }
 
 pub async fn find_queue(link: &Link, queue: &ShortString) -> Answer<Option<Queue>> {

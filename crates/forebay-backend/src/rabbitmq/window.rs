@@ -18,7 +18,7 @@ pub const HELD_MAX: usize = 250_000;
 const AHEAD_MAX: usize = 2048;
 const AHEAD_BYTES: u64 = 32 * 1024 * 1024;
 /// Until the size of bodies is known.
-const AHEAD_FIRST: usize = 128;
+const AHEAD_FIRST: usize = 32;
 const AHEAD_MIN: usize = 4;
 /// A shared queue that is asked for this few at a time is not read ahead at all.
 const FEW_ASKED: usize = 2;
