@@ -127,6 +127,9 @@ impl Intake {
     /// Takes in new ends, new partitions, and what the broker has deleted ahead of the consumer.
     pub fn observe(&mut self, measure: Option<&Measure>) {
         let Some(measure) = measure.filter(|measure| measure.shape.incarnation == self.incarnation) else {
+            if measure.is_some() && self.failure.is_none() {
+                self.forget_unmeasured();
+            }
             return self.fail(Error::Unavailable(format!("the Kafka topic {} was deleted", self.log.broker_name)));
         };
         self.compacted = measure.rules.compacted;
@@ -141,6 +144,15 @@ impl Intake {
                 partition.displaced = true;
                 let lost = partition.pass(held.start);
                 self.lose(number, &lost, if is_old { LossReason::Retention } else { LossReason::Trimmed });
+            }
+        }
+    }
+
+    /// The consumer follows a name, so what it fetched past the last known ends may be of the topic's successor.
+    fn forget_unmeasured(&mut self) {
+        for partition in &mut self.partitions {
+            while let Some((_, event)) = partition.buffer.pop_back_if(|(offset, _)| *offset >= partition.end) {
+                (self.buffered, self.buffered_weight) = (self.buffered - 1, self.buffered_weight - weight(&event));
             }
         }
     }
@@ -182,8 +194,9 @@ impl Intake {
         Some((offset, event))
     }
 
+    /// A failed feed takes nothing more: its topic's name may be another topic's by now.
     pub fn has_room(&self) -> bool {
-        self.buffered < BUFFER_EVENTS_MAX && self.buffered_weight < BUFFER_BYTES_MAX
+        self.failure.is_none() && self.buffered < BUFFER_EVENTS_MAX && self.buffered_weight < BUFFER_BYTES_MAX
     }
 
     pub fn is_behind(&self) -> bool {

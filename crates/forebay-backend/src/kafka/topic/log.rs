@@ -113,6 +113,9 @@ impl Log {
         };
         let last = last.filter(|last| last.shape.incarnation == shape.incarnation);
         let held = self.cluster.watermarks(&self.broker_name, shape.partitions).await?;
+        if last.as_ref().is_some_and(|last| last.held != held) {
+            self.check_incarnation(shape.incarnation).await?;
+        }
         let rules = match &last {
             Some(last) if !fresh_rules => last.rules,
             _ => Rules::new(&self.cluster.config(&self.broker_name).await?),
@@ -126,6 +129,16 @@ impl Log {
         let measure = Some(Arc::new(measure));
         self.latest.send_if_modified(|latest| std::mem::replace(latest, measure.clone()) != measure);
         measure.ok_or_else(|| self.missing())
+    }
+
+    /// Watermarks are asked for by name, so they may be those of a topic that has just taken this one's place.
+    async fn check_incarnation(&self, incarnation: u32) -> Result<()> {
+        match self.cluster.describe(&self.broker_name).await? {
+            Some(shape) if shape.incarnation != incarnation => {
+                Err(Error::Unavailable(format!("the Kafka topic {} has just been made again", self.broker_name)))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Unknown where we may publish but not read.
