@@ -1,5 +1,7 @@
 //! Reading a side queue from its head. What is not acknowledged goes back to it.
 
+use std::time::{Duration, Instant};
+
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use lapin::message::Delivery;
@@ -12,6 +14,9 @@ use super::link::{self, Answer, Fault, Link, call};
 
 /// Small, because bodies may be large and a page should disturb little more than it shows.
 const STRIDE: u16 = 128;
+/// The wait for a scan's consumers to go has a bound, since someone else's may have come meanwhile.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
+const RELEASE_TICK: Duration = Duration::from_millis(2);
 
 /// Starts a consumer that may hold `prefetch` unacknowledged messages.
 pub async fn consume(channel: &Channel, queue: &ShortString, number: u64, prefetch: u16) -> Answer<Consumer> {
@@ -33,13 +38,16 @@ pub struct Scan {
     /// The present stride's consumer, and how many messages it has yet to give.
     stride: Option<(Consumer, u16)>,
     strides: u64,
+    /// The consumers that the queue had at the start.
+    others: u32,
 }
 
 impl Scan {
     pub async fn start(link: &Link, queue: &ShortString) -> Answer<Self> {
         let channel = link.channel().await?;
-        let unread = measure(&channel, queue).await?.message_count();
-        Ok(Self { channel, queue: queue.clone(), unread, stride: None, strides: 0 })
+        let counts = measure(&channel, queue).await?;
+        let (unread, others) = (counts.message_count(), counts.consumer_count());
+        Ok(Self { channel, queue: queue.clone(), unread, stride: None, strides: 0, others })
     }
 
     /// Whether every message that the broker has sent has been read. Only then may messages be acknowledged, or the
@@ -80,9 +88,21 @@ impl Scan {
             // A quorum queue hears of a closed channel some time after the broker has confirmed the close.
             let all = lapin::options::BasicNackOptions { multiple: true, requeue: true };
             call(self.channel.basic_nack(0, all)).await?;
-            measure(&self.channel, &self.queue).await?;
+            self.await_release().await?;
         }
         link::close(&self.channel).await;
+        Ok(())
+    }
+
+    /// A channel holds acks back while its quorum queue is busy, and drops them if it is closed. The queue counts a
+    /// cancelled consumer until all its messages are settled, which shows when the acks have arrived.
+    async fn await_release(&self) -> Answer<()> {
+        let (started, remaining) = (Instant::now(), self.others + u32::from(self.stride.is_some()));
+        while measure(&self.channel, &self.queue).await?.consumer_count() > remaining
+            && started.elapsed() < RELEASE_PATIENCE
+        {
+            tokio::time::sleep(RELEASE_TICK).await;
+        }
         Ok(())
     }
 }
