@@ -10,7 +10,9 @@ from .rig import BODY, HOST, Figure, Rig, free_port
 def bunny(rig: Rig) -> Iterator[Figure]:
     target, port, file = rig.nginx(), free_port(), rig.folder / "config.yml"
     subscriber = {"queueName": "q", "target": target, "prefetch": 64}
-    file.write_text(json.dumps({"publishers": [{"queueName": "q", "contentType": "json"}], "subscribers": [subscriber]}))
+    file.write_text(
+        json.dumps({"publishers": [{"queueName": "q", "contentType": "json"}], "subscribers": [subscriber]})
+    )
     ports = ("--bunny-listen", f"{HOST}:{port}", "--bunny-metrics-listen", f"{HOST}:{free_port()}")
     server = rig.forebay("", "--bunny", str(file), *ports)
     server.subscribe("t", "t", paused=True, target=target, concurrency=64)

@@ -30,5 +30,9 @@ def latency(rig: Rig) -> Iterator[Figure]:
     traffic.run(server.port, rate=2000, seconds=6)
     server.kill()
     delays, syncs = traffic.delays[2000:], sync_seconds(rig)
-    yield Figure("Publish to arrival at 2,000/s, p99", p99_ms(delays), "ms", "2 syncs at p99 + 2 ms", 2 * p99_ms(syncs) + 2)
-    yield Figure("The same, median", 1000 * statistics.median(delays), "ms", "one sync", 1000 * statistics.median(syncs))
+    yield Figure(
+        "Publish to arrival at 2,000/s, p99", p99_ms(delays), "ms", "2 syncs at p99 + 2 ms", 2 * p99_ms(syncs) + 2
+    )
+    yield Figure(
+        "The same, median", 1000 * statistics.median(delays), "ms", "one sync", 1000 * statistics.median(syncs)
+    )

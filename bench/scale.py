@@ -47,7 +47,9 @@ def backlog(rig: Rig) -> Iterator[Figure]:
 
 def subscriptions(rig: Rig) -> Iterator[Figure]:
     def with_idle(count: int) -> Forebay:
-        return rig.forebay("".join(f'[subscriptions.s{n}]\ntopics = ["t"]\ntarget = "{target}"\n' for n in range(count)))
+        return rig.forebay(
+            "".join(f'[subscriptions.s{n}]\ntopics = ["t"]\ntarget = "{target}"\n' for n in range(count))
+        )
 
     def fan_out_rate(server: Forebay, count: int) -> float:
         def deliver() -> None:
@@ -88,7 +90,9 @@ def subscriptions(rig: Rig) -> Iterator[Figure]:
                 server.call("GET", "/metrics")
             time.sleep(0.02)
 
-    yield Figure("Push while their metrics are read each second", 200_000 / seconds(deliver_watched), "/s", "unread", quiet)
+    yield Figure(
+        "Push while their metrics are read each second", 200_000 / seconds(deliver_watched), "/s", "unread", quiet
+    )
     yield Figure("Disk for 200,000 events, 1,000 subscriptions", disk_megabytes(1000), "MB", "one", disk_megabytes(1))
 
 

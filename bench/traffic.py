@@ -27,7 +27,10 @@ class Traffic:
         self.answers: list[tuple[float, int, socket.socket]] = []
 
     def run(self, port: int, rate: int, seconds: float, each_second: Callable[[float], None] = lambda _: None) -> None:
-        head = b"POST /v1/topics/t/events HTTP/1.1\r\nHost: %s\r\nContent-Length: %d\r\n\r\n" % (HOST.encode(), len(BODY))
+        head = b"POST /v1/topics/t/events HTTP/1.1\r\nHost: %s\r\nContent-Length: %d\r\n\r\n" % (
+            HOST.encode(),
+            len(BODY),
+        )
         self.idle = [socket.create_connection((HOST, port)) for _ in range(64)]
         began, sent = time.perf_counter(), 0
         while sent < rate * seconds:

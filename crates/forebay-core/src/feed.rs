@@ -6,7 +6,8 @@
 //! dispatcher's memory, and the back end brings it back after a crash.
 //!
 //! The dispatcher sends one [`Request`] at a time. The back end makes its changes durable, all or none, and only then
-//! performs its reads. After an error the feed is dead, and is attached afresh.
+//! performs its reads. A request with changes has all that are outstanding, so its commit may also record as open
+//! whatever earlier requests read; one without changes records nothing. After an error the feed is dead, and is attached afresh.
 
 use std::sync::Arc;
 
@@ -269,7 +270,11 @@ impl Reads {
     pub const BYTES_MAX: u64 = 4 * 1024 * 1024;
 
     pub fn is_empty(&self) -> bool {
-        self.log + self.queue + self.timers + self.oldest == 0 && self.lanes.is_empty() && self.find.is_empty()
+        self.log == 0 && !self.touch_shelf()
+    }
+
+    pub fn touch_shelf(&self) -> bool {
+        self.queue + self.timers + self.oldest > 0 || !self.lanes.is_empty() || !self.find.is_empty()
     }
 }
 

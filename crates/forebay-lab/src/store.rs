@@ -88,7 +88,7 @@ impl Log {
 pub struct Feed {
     cursor: Seq,
     open: BTreeSet<Seq>,
-    /// Where the last response's events began: the dispatcher's verdicts on them have not come yet.
+    /// Where the cursor was at the last commit: the dispatcher's verdicts on later events have not come yet.
     unjudged_from: Seq,
     rows: BTreeMap<Rank, Row>,
     by_lane: BTreeSet<(Lane, Rank)>,
@@ -124,10 +124,12 @@ impl Feed {
     }
 
     pub fn exchange(&mut self, log: &Log, request: Request) -> Response {
+        if !request.changes.is_empty() {
+            self.unjudged_from = self.cursor;
+        }
         request.changes.into_iter().for_each(|change| self.apply(change));
         let has_losses = !request.losses.is_empty();
         request.losses.into_iter().for_each(|loss| self.losses.record(loss));
-        self.unjudged_from = self.cursor;
 
         let reads = request.reads;
         let mut budget = Reads::BYTES_MAX;

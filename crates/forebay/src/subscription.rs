@@ -28,6 +28,9 @@ const STUCK_AFTER: Duration = Duration::from_secs(60);
 /// A status waits this long for the worker to end its turn, and then gives the last one known.
 const TURN_WAIT: Duration = Duration::from_secs(1);
 
+/// How long the acks of pushes may gather for one commit, while nothing waits on them.
+const ACK_DELAY: Duration = Duration::from_millis(5);
+
 /// A definition with the topics that it names.
 pub(crate) struct Plan {
     pub definition: Arc<SubscriptionDefinition>,
@@ -116,7 +119,8 @@ impl Subscription {
     pub fn start(engine: Weak<Engine>, name: &str, plan: Plan, control: Control) -> Self {
         let (now, plan) = (clock::now(), Arc::new(plan));
         let mode = if plan.definition.target.is_some() { Mode::Push } else { Mode::Pull };
-        let dispatcher = Dispatcher::new(now, plan.definition.settings().clone(), mode, control, fastrand::u64(..));
+        let mut dispatcher = Dispatcher::new(now, plan.definition.settings().clone(), mode, control, fastrand::u64(..));
+        dispatcher.set_ack_delay(ACK_DELAY);
         let last_vitals = Mutex::new(Arc::new(dispatcher.vitals(now)));
         let desk = Mutex::new(Desk { dispatcher, extents: Vec::new(), admitted: Size::default(), has_changed: true });
         let turn_due_at = AtomicI64::new(now.as_micros());

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
@@ -19,7 +20,9 @@ pub struct Directory(PathBuf);
 impl Directory {
     /// Locks the directory and makes sure that it holds a sound store. The lock lasts as long as the file.
     pub fn open(path: &Path) -> Result<(Self, File)> {
-        let absolute = fs::create_dir_all(path).and_then(|()| fs::canonicalize(path));
+        // Events, and the settings of subscriptions made over HTTP, may hold secrets.
+        let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+        let absolute = created.and_then(|()| fs::canonicalize(path));
         let directory = Self(absolute.map_err(|error| file_error("use the data directory", path, error))?);
         let lock_path = directory.0.join("forebay.lock");
         let lock_is_new = !lock_path.exists();

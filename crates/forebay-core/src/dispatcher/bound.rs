@@ -113,7 +113,10 @@ impl Dispatcher {
             let candidates = tracks(&mut self.feeds).filter_map(|track| Some((track.oldest_waiting(may_ask)?, track)));
             let Some((((_, rank), place), track)) = candidates.min_by_key(|(oldest, _)| *oldest) else { break };
             match place {
-                Oldest::InMemory => track.give_up(now, rank, FATE),
+                Oldest::InMemory => {
+                    track.shedding.in_flight_below = rank;
+                    track.give_up(now, rank, FATE);
+                }
                 Oldest::InHand => {
                     let row = track.shedding.rows.as_mut().and_then(|oldest| oldest.rows.pop_front());
                     if let Some(row) = row.filter(|row| !track.draft.touched.contains(&row.rank)) {
@@ -128,7 +131,7 @@ impl Dispatcher {
             }
         }
         for track in tracks(&mut self.feeds) {
-            track.shedding.rows = None;
+            (track.shedding.rows, track.shedding.in_flight_below) = (None, Rank::default());
             track.first_ready();
         }
     }
@@ -136,7 +139,8 @@ impl Dispatcher {
 
 impl Track {
     fn oldest_waiting(&self, may_ask: bool) -> Option<((Timestamp, Rank), Oldest)> {
-        let in_memory = self.slots.values().find(|slot| slot.stage != Stage::Out).map(|slot| age_order(&slot.row));
+        let mut slots = self.slots.range(self.shedding.in_flight_below..).map(|(_, slot)| slot);
+        let in_memory = slots.find(|slot| slot.stage != Stage::Out).map(|slot| age_order(&slot.row));
         // Only a time is known of the shelf's oldest, so it wins ties and gets read; the log's ranks last.
         let hint = if self.holding.delayed > 0 {
             Some(Timestamp::MIN)

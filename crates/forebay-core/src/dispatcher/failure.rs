@@ -94,6 +94,9 @@ impl Dispatcher {
                 rejected.push(event);
             } else {
                 self.conclude(now, event, outcome, policy, &mut CommitPoint::default());
+                if let (Outcome::Success, Some(track)) = (outcome, &mut self.feeds[event.feed].track) {
+                    track.draft.unhurried.get_or_insert((0, now + self.rules.ack_delay)).0 += 1;
+                }
             }
         }
         let second = rejected.split_off(rejected.len() / 2);
@@ -117,8 +120,10 @@ impl Dispatcher {
         let Some(flight) = self.land(now, ticket) else { return false };
         self.note_contact(now);
         self.learn(now, &flight, outcome, was_probe);
+        let track = self.feeds[flight.event.feed].track.as_ref();
+        let was_parked = track.is_none_or(|track| track.has_parked && !track.slots.contains_key(&flight.event.rank));
         self.conclude(now, flight.event, outcome, None, point);
-        true
+        !was_parked
     }
 
     /// What one request's outcome says about the consumer.

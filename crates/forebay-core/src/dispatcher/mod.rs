@@ -116,6 +116,7 @@ pub struct Dispatcher {
 struct Rules {
     settings: SubscriptionSettings,
     expired: bool,
+    ack_delay: Duration,
     /// What was due by this time piled up while a `resume = "latest"` consumer was away.
     skip_through: Option<Timestamp>,
 }
@@ -172,8 +173,14 @@ impl Dispatcher {
             last_finished_at: None,
             last_error: None,
             last_filter_error: None,
-            rules: Rules { settings, expired: control.expired, skip_through: None },
+            rules: Rules { settings, expired: control.expired, ack_delay: Duration::ZERO, skip_through: None },
         }
+    }
+
+    /// Lets the acks of pushes gather for this long while nothing waits on them, so that they share a sync and keep
+    /// out of the way of publishes. A crash repeats the events whose acks were gathering.
+    pub fn set_ack_delay(&mut self, delay: Duration) {
+        self.rules.ack_delay = delay;
     }
 
     pub fn settings(&self) -> &SubscriptionSettings {
@@ -316,6 +323,11 @@ impl Dispatcher {
     pub fn control(&self, now: Timestamp) -> Control {
         let away = self.presence.away(now);
         Control { paused: self.paused, expired: self.rules.expired, orphaned: self.orphaned, away }
+    }
+
+    /// An operator has moved the subscription, and a consumer that returns must not skip what that replays.
+    pub fn forgive_absence(&mut self) {
+        self.presence = Presence::new(Duration::ZERO);
     }
 
     /// Takes over what an earlier owner left.

@@ -2,7 +2,7 @@
 //! rule must see the events now.
 
 use super::lanes::{LANES_MAX, WINDOW_BYTES_MAX};
-use super::track::Track;
+use super::track::{Draft, Track};
 use super::{Dispatcher, FeedId, Rules};
 use crate::feed::{LaneRead, Reads, Request, Seq};
 use crate::order::OrderBy;
@@ -116,17 +116,29 @@ impl Track {
         if self.catch_up_to.is_none() || !self.is_readable() {
             reads.find = self.searches.iter().map(|search| search.id.clone()).collect();
         }
-        if reads.is_empty() && self.draft.request.changes.is_empty() && !self.stale {
+        // A read of the shelf must see the changes; a read of the log need not.
+        let sends_changes = reads.touch_shelf() || !self.may_gather(now, rules, demand);
+        if reads.is_empty() && (self.draft.request.changes.is_empty() || !sends_changes) && !self.stale {
+            // The ack of a parked event changes nothing.
+            self.draft.unhurried.take_if(|_| sends_changes);
             return None;
         }
         (self.stale, self.recent_handouts) = (false, 0);
         (asked.oldest, asked.timers, asked.searches) = (reads.oldest, reads.timers, reads.find.len());
         (asked.queue, asked.end) = (reads.queue > 0, self.extent.end.seq);
         asked.lanes.clone_from(&reads.lanes);
-        let mut draft = std::mem::take(&mut self.draft);
+        let mut draft = if sends_changes { std::mem::take(&mut self.draft) } else { Draft::default() };
         let request = Request { reads, ..std::mem::take(&mut draft.request) };
         self.sent = Some((draft, asked));
         Some(request)
+    }
+
+    /// Whether the unsent changes are all acks that nothing waits on yet: no caller, publisher or idle consumer.
+    fn may_gather(&self, now: Timestamp, rules: &Rules, demand: Demand) -> bool {
+        let Some((acks, send_by)) = self.draft.unhurried else { return false };
+        let holds_keys = !self.draft.frees.is_empty() && 2 * self.lanes.ready.events < demand.ahead;
+        let is_bounded = rules.settings.max_backlog.or(rules.settings.max_backlog_bytes).is_some();
+        now < send_by && acks == self.draft.request.changes.len() && !self.has_parked && !holds_keys && !is_bounded
     }
 
     /// A filter runs ahead of the consumer, and a delayed event must be found to be counted and timed.
@@ -204,7 +216,8 @@ impl Track {
 
     /// When this feed next has something to do by the clock alone.
     pub fn next_deadline(&self, rules: &Rules) -> Timestamp {
-        let needs_request = [self.standing.next_timer, self.next_shedding_read(rules)];
+        let acks_due = self.draft.unhurried.map(|(_, send_by)| send_by);
+        let needs_request = [self.standing.next_timer, self.next_shedding_read(rules), acks_due];
         let needs_request = needs_request.into_iter().flatten().filter(|_| self.sent.is_none());
         needs_request.chain(self.lanes.next_wake()).fold(self.shedding.sweep_at, Timestamp::min)
     }

@@ -22,6 +22,8 @@ pub(super) struct Shedding {
     /// How many events the bound wants from the shelf, and from the log.
     pub from_shelf: usize,
     pub from_log: usize,
+    /// While the bound is being enforced, what is left in memory below this rank is in flight.
+    pub in_flight_below: Rank,
     /// The shelf's oldest rows that are not in memory, between a response and the bound's use of it.
     pub rows: Option<OldestRows>,
 }
@@ -34,7 +36,14 @@ pub(super) struct OldestRows {
 
 impl Default for Shedding {
     fn default() -> Self {
-        Self { sweep_at: Timestamp::MAX, rest_until: Timestamp::MIN, from_shelf: 0, from_log: 0, rows: None }
+        Self {
+            sweep_at: Timestamp::MAX,
+            rest_until: Timestamp::MIN,
+            from_shelf: 0,
+            from_log: 0,
+            in_flight_below: Rank::default(),
+            rows: None,
+        }
     }
 }
 

@@ -52,6 +52,8 @@ pub(super) struct Slot {
 #[derive(Default)]
 pub(super) struct Draft {
     pub request: Request,
+    /// How many of the changes are acks of pushes, which no caller waits for, and by when those must be sent.
+    pub unhurried: Option<(usize, Timestamp)>,
     /// Lanes whose next event waits for this commit.
     pub frees: Vec<Lane>,
     /// Finished events, which the ledger still shows as they were.
@@ -85,6 +87,8 @@ pub(super) struct Track {
     pub sent: Option<(Draft, Asked)>,
     /// How many requests have been answered.
     pub confirmed: u64,
+    /// Whether an event in flight may have been parked, which is too rare to look for otherwise.
+    pub has_parked: bool,
     /// The standing is out of date.
     pub stale: bool,
     /// Its events were filtered or sorted by settings that no longer hold.
@@ -113,6 +117,7 @@ impl Track {
             draft: Draft::default(),
             sent: None,
             confirmed: 0,
+            has_parked: false,
             stale: false,
             is_outdated: false,
             recent_handouts: 0,

@@ -23,6 +23,7 @@ pub(super) struct Plan {
     pub topics: usize,
     pub retention: Option<Duration>,
     pub max_events: Option<u64>,
+    pub ack_delay: Duration,
     pub steps: u64,
     /// Each step as many times as its weight; a seed leaves some out altogether, so that others go further.
     pub mix: Vec<Step>,
@@ -60,6 +61,7 @@ impl Plan {
             topics: random.usize(1..=2),
             retention: one_in(random, 3).then(|| Duration::from_millis(random.u64(200..20_000))),
             max_events: one_in(random, 3).then(|| random.u64(1..50)),
+            ack_delay: Duration::from_millis(pick(random, &[0, 5])),
             steps: random.u64(50..800),
             failures_in_100: pick(random, &[0, 5, 30, 90]),
             keys: pick(random, &[0, 1, 3, 10, 200]),

@@ -121,6 +121,7 @@ impl World {
 
     pub fn restart(&mut self, control: Control) {
         self.dispatcher = Dispatcher::new(self.now, self.told_settings(), self.plan.mode, control, self.random.u64(..));
+        self.dispatcher.set_ack_delay(self.plan.ack_delay);
         self.flights.clear();
         for id in 0..self.topics.len() {
             self.dispatcher.add_feed(&id.to_string());
@@ -279,7 +280,7 @@ impl World {
             is_redriven || ledger.delayed == delayed,
             "ledger: {delayed} events are delayed, but it says {ledger:?}"
         );
-        let in_flight = self.dispatcher.in_flight() as u64 + self.halves_max();
+        let in_flight = self.dispatcher.in_flight() as u64 + self.unsettled_max();
         if let Some(max) = self.settings.max_backlog.filter(|_| self.settings.overflow == Overflow::DropOldest) {
             ensure!(ledger.backlog() <= max.max(in_flight), "bounds: {ledger:?} is over a max_backlog of {max}");
         }
@@ -290,10 +291,14 @@ impl World {
         Ok(())
     }
 
-    /// The most events that can wait in halves of rejected batches.
-    fn halves_max(&self) -> u64 {
+    /// The most events that can wait in halves of rejected batches, or for their acks to be sent.
+    fn unsettled_max(&self) -> u64 {
         let may_batch = self.settings.push_batch > 1 || self.plan.mix.contains(&super::steps::Step::Reload);
-        if self.plan.mode == Mode::Push && may_batch { self.dispatcher.vitals(self.now).ledger.pending } else { 0 }
+        if (self.plan.mode == Mode::Push && may_batch) || !self.plan.ack_delay.is_zero() {
+            self.dispatcher.vitals(self.now).ledger.pending
+        } else {
+            0
+        }
     }
 
     /// The faults stop, and the consumer takes everything. Only the dispatcher's own deadlines move the clock.

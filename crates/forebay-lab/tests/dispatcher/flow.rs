@@ -22,6 +22,22 @@ fn a_keys_next_event_waits_for_the_last_ones_commit() {
 }
 
 #[test]
+fn acks_gather_for_the_delay_unless_a_key_waits_on_one() {
+    let mut rig = Rig::new(Mode::Push, json!({}));
+    rig.dispatcher.set_ack_delay(seconds(1));
+    rig.publish_plain(2);
+    rig.serve(|_| Outcome::Success);
+    rig.publish_plain(1);
+    assert_eq!(rig.serve(|_| Outcome::Success), [[3]]);
+    assert_eq!((rig.ledger().acked, rig.ledger().pending), (0, 3));
+    rig.wait(seconds(1));
+    assert_eq!(rig.ledger().acked, 3);
+
+    rig.publish_keyed("k", 2);
+    assert_eq!(rig.serve(|_| Outcome::Success), [[4], [5]]);
+}
+
+#[test]
 fn a_hundred_thousand_behind_a_failing_event_neither_fill_memory_nor_hold_up_others() {
     let mut rig = Rig::new(Mode::Push, json!({"retry_delay": "10m", "backoff": "constant"}));
     rig.publish_keyed("stuck", 100_000);

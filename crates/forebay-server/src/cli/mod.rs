@@ -99,11 +99,20 @@ async fn run(command: Command) -> CommandResult {
 
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
-    let outcome = tokio::runtime::Runtime::new().map_err(CommandError::from).and_then(|runtime| {
+    let outcome = runtime().map_err(CommandError::from).and_then(|runtime| {
         let outcome = runtime.block_on(run(command));
         // A blocked read of standard input must not keep the process alive.
         runtime.shutdown_background();
         outcome
     });
     outcome.map_or_else(|error| error.report(), |()| ExitCode::SUCCESS)
+}
+
+/// Leaves one processor to the store's writer. On two, a second worker mostly trades tasks and wake-ups with the first.
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    if std::env::var_os("TOKIO_WORKER_THREADS").is_none() {
+        builder.worker_threads(std::thread::available_parallelism().map_or(1, |count| (count.get() - 1).max(1)));
+    }
+    builder.enable_all().build()
 }

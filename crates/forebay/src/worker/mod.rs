@@ -225,7 +225,10 @@ impl Worker {
                 self.keeper.request(reply);
             }
             Message::SaveControl(reply) => self.keeper.request(reply),
-            Message::Seek { topic, to, reply } => self.queue_seek(&topic, to, reply),
+            Message::Seek { topic, to, reply } => {
+                dispatcher.forgive_absence();
+                self.queue_seek(&topic, to, reply);
+            }
             Message::Locate { topic, id, park, reply } => match self.feed_of(&topic) {
                 Some(feed) => {
                     self.last_search += 1;

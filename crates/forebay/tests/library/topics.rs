@@ -116,3 +116,21 @@ async fn a_subscription_can_be_deleted_while_its_first_dead_letter_needs_a_topic
     set.unwrap();
     deleted.unwrap();
 }
+
+#[tokio::test]
+async fn the_receipt_of_a_parked_event_is_stale() {
+    let (forebay, _folder) = open(json!({"topics": ["t"]})).await;
+    let id = forebay.publish("t", number(0)).await.unwrap().id;
+    let pulled = forebay.pull("s", pull(1, WAIT)).await.unwrap();
+    forebay.park("s", &id).await.unwrap();
+    assert_eq!(forebay.ack("s", vec![pulled[0].receipt]).await.unwrap().stale, 1);
+    assert_eq!((ledger(&forebay).dead, ledger(&forebay).acked), (1, 0));
+}
+
+#[tokio::test]
+async fn a_new_data_directory_is_its_owners_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let data_dir = folder.path().join("data");
+    Forebay::open(&data_dir).await.unwrap();
+    assert_eq!(std::os::unix::fs::MetadataExt::mode(&data_dir.metadata().unwrap()) & 0o777, 0o700);
+}
