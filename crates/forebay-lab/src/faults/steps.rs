@@ -125,7 +125,7 @@ impl World {
         for handout in &handouts {
             self.topics[feed_of(handout)].model.failed.insert(seq_of(&handout.event));
         }
-        self.receive(handouts, Some(self.now + lease))
+        if handouts.is_empty() { Ok(()) } else { self.receive(handouts, Some(self.now + lease)) }
     }
 
     fn answer_one(&mut self) {
