@@ -20,7 +20,8 @@ const AHEAD_BYTES: u64 = 32 * 1024 * 1024;
 /// Until the size of bodies is known.
 const AHEAD_FIRST: usize = 32;
 const AHEAD_MIN: usize = 4;
-/// A shared queue that is asked for this few at a time is not read ahead at all.
+/// A dispatcher that asks for this few at a time wants one more while it delivers. A shared queue's first consumer
+/// has room for that, since a second would hold its messages on top of the first's.
 const FEW_ASKED: usize = 2;
 /// A quorum queue takes back messages in order only from up to 32 consumers of a channel.
 const GENERATIONS_FEW: usize = 24;
@@ -239,7 +240,8 @@ impl Window {
         let by_size = self.average_size.map_or(AHEAD_FIRST, |size| (AHEAD_BYTES / size.max(1)) as usize);
         let by_demand = match self.asked {
             _ if !self.shared => AHEAD_MAX,
-            asked @ ..=FEW_ASKED => asked.max(1),
+            ..FEW_ASKED => 1,
+            FEW_ASKED => AHEAD_MIN,
             asked => asked.saturating_mul(4),
         };
         by_size.clamp(AHEAD_MIN, AHEAD_MAX).min(by_demand)
@@ -310,6 +312,17 @@ mod tests {
 
         let mut shared = window(true);
         assert_eq!((fill(&mut shared), shared.level().readable), (0, 1));
+    }
+
+    #[test]
+    fn a_shared_queue_that_is_asked_for_two_and_then_one_more_holds_four() {
+        let mut shared = window(true);
+        for max in [2, 1] {
+            (shared.asked, shared.wanting) = (2, shared.buffer.len() < max);
+            fill(&mut shared);
+            assert_eq!(shared.take(max, u64::MAX).unwrap().len(), max);
+        }
+        assert_eq!(shared.arrived, 4);
     }
 
     #[test]
