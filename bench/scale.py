@@ -53,7 +53,7 @@ def subscriptions(rig: Rig) -> Iterator[Figure]:
 
     def fan_out_rate(server: Forebay, count: int) -> float:
         def deliver() -> None:
-            server.call("POST", "/v1/topics/t/batch", batch_of(each, range(1)))
+            server.call("POST", "/v1/topics/t/batch", batch_of(each))
             for n in range(count):
                 server.reaches(f"s{n}", "acked", each)
 

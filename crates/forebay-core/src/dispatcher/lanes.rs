@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap, VecDeque};
 
 use super::Map;
+use super::search_pace::SearchPace;
 use super::track::{Slot, Stage, Track};
 use crate::feed::{Lane, LaneRead, Rank, Row};
 use crate::order::OrderBy;
@@ -65,6 +66,7 @@ pub(super) struct Lanes {
     pub layout: u32,
     /// The next event has more partitions, and waits until every lane is empty.
     pub at_barrier: bool,
+    pub search: SearchPace,
 }
 
 impl Lanes {
@@ -166,6 +168,7 @@ impl Track {
             return self.advance(now, lane);
         }
         state.shelved = Some((state.shelved.map_or(before(rank), |(after, _)| after), rank));
+        self.lanes.search.spilled += usize::from(state.failing.is_none());
         if !slot.stored {
             self.shelve(slot.row, slot.event);
         }
@@ -180,6 +183,7 @@ impl Track {
         state.head = state.behind.pop_front();
         match state.head {
             Some(rank) => {
+                self.lanes.search.note_progress(now);
                 let tries = self.set_stage(rank, Stage::Ready).and_then(|slot| slot.row.tries.as_ref());
                 if tries.is_some_and(|tries| tries.retry_at > now)
                     && let Some(slot) = self.remove(rank)

@@ -12,6 +12,7 @@ mod presence;
 mod rate;
 mod reading;
 mod report;
+mod search_pace;
 mod shed;
 mod track;
 

@@ -104,7 +104,7 @@ impl Track {
     fn request(&mut self, now: Timestamp, rules: &Rules, demand: Demand, over_bound: bool) -> Option<Request> {
         let mut reads = Reads::default();
         let mut asked = Asked::default();
-        self.plan_fill(rules, demand, &mut reads, &mut asked);
+        self.plan_fill(now, rules, demand, &mut reads, &mut asked);
         self.plan_lanes(demand, &mut reads);
         if self.is_readable() && (over_bound || self.must_see_all(rules)) {
             reads.log = reads.log.max(BULK_READ);
@@ -160,7 +160,8 @@ impl Track {
         if behind.bytes < WINDOW_BYTES_MAX { limit.saturating_sub(behind.events) } else { 0 }
     }
 
-    fn plan_fill(&mut self, rules: &Rules, demand: Demand, reads: &mut Reads, asked: &mut Asked) {
+    fn plan_fill(&mut self, now: Timestamp, rules: &Rules, demand: Demand, reads: &mut Reads, asked: &mut Asked) {
+        self.lanes.search.is_waiting = false;
         self.lanes.at_barrier &= !self.lanes.states.is_empty();
         // Counting only untried events gives a breaker's probe one to choose.
         let missing = demand.ahead.saturating_sub(self.lanes.ready.untried);
@@ -171,15 +172,22 @@ impl Track {
         let room = self.room_behind(demand);
         let wanted = missing.max(rules.settings.batch_size as usize);
         // What does not fit goes to the shelf, and every later event of its lane would have to follow it there.
-        let count = if room >= wanted.min(BULK_READ / 2) {
+        let has_room = room >= wanted.min(BULK_READ / 2);
+        let has_work = self.lanes.behind.events + self.lanes.out.events + self.lanes.hungry.len() > 0;
+        let is_put_off = has_work && self.lanes.search.is_put_off(now);
+        let count = if has_room && !(is_put_off && self.lanes.search.is_spilling()) {
             asked.fill = Some(Fill::Near);
             wanted.min(room)
+        } else if is_put_off {
+            self.lanes.search.is_waiting = true;
+            return;
         } else if self.is_starving(rules, demand) {
             asked.fill = Some(Fill::Far);
             BULK_READ
         } else {
             return;
         };
+        (self.lanes.search.read, self.lanes.search.spilled) = (count, 0);
         match self.line {
             Some(sorted) => (reads.queue, reads.queue_after) = (count, sorted),
             None => (reads.log, asked.keep) = (count, count),
@@ -217,7 +225,8 @@ impl Track {
     /// When this feed next has something to do by the clock alone.
     pub fn next_deadline(&self, rules: &Rules) -> Timestamp {
         let acks_due = self.draft.unhurried.map(|(_, send_by)| send_by);
-        let needs_request = [self.standing.next_timer, self.next_shedding_read(rules), acks_due];
+        let needs_request =
+            [self.standing.next_timer, self.next_shedding_read(rules), acks_due, self.lanes.search.resumes_at()];
         let needs_request = needs_request.into_iter().flatten().filter(|_| self.sent.is_none());
         needs_request.chain(self.lanes.next_wake()).fold(self.shedding.sweep_at, Timestamp::min)
     }

@@ -49,6 +49,31 @@ fn a_hundred_thousand_behind_a_failing_event_neither_fill_memory_nor_hold_up_oth
 }
 
 #[test]
+fn a_backlog_of_quick_keys_stays_in_the_log_and_one_of_slow_keys_is_searched() {
+    for (pause, is_searched) in [(Duration::from_millis(1), false), (seconds(1), true)] {
+        let mut rig = Rig::new(Mode::Push, json!({}));
+        rig.dispatcher.pause();
+        rig.publish((0..20_000).map(|n| NewEvent::new("x").with_key(&(n % 32).to_string())));
+        rig.publish_keyed("last", 1);
+        rig.dispatcher.resume(rig.now);
+        let mut pushes: Vec<_> = std::iter::from_fn(|| rig.push().pop()).collect();
+        for _ in 0..100 {
+            rig.wait(pause);
+            for push in pushes.drain(..) {
+                rig.dispatcher.handle_outcome(rig.now, push.ticket..push.ticket + 1, &Outcome::Success, None);
+            }
+            // A slot to spare is a reason to search.
+            let mut wider = rig.dispatcher.settings().clone();
+            wider.concurrency = Some(33);
+            rig.rest();
+            rig.dispatcher.configure(wider, Mode::Push);
+            pushes.extend(std::iter::from_fn(|| rig.push().pop()));
+        }
+        assert_eq!(rig.vitals().feeds[0].deepest_key.as_ref().unwrap().events > 200, is_searched);
+    }
+}
+
+#[test]
 fn nothing_is_read_for_a_consumer_that_is_not_there() {
     let mut rig = Rig::new(Mode::Pull, json!({}));
     rig.publish_plain(500);

@@ -1,0 +1,42 @@
+//! When to search past busy keys for others.
+//!
+//! A search puts all that it passes on the shelf, where an event costs some twenty times what it does in the log. That
+//! is worth it behind slow keys. Behind quick ones, the window gets there soon enough by itself.
+
+use std::time::Duration;
+
+use crate::time::Timestamp;
+
+/// Each event that moves up in its lane puts the search off by this much, so 5,000 a second keep it off altogether.
+const RESPITE: Duration = Duration::from_micros(200);
+const RESPITE_MAX: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub(super) struct SearchPace {
+    not_before: Timestamp,
+    /// A search is wanted, and has been put off.
+    pub is_waiting: bool,
+    /// How many events the last read for the consumer brought, and how many went to the shelf behind a healthy key.
+    pub read: usize,
+    pub spilled: usize,
+}
+
+impl SearchPace {
+    pub fn note_progress(&mut self, now: Timestamp) {
+        self.not_before = (self.not_before.max(now) + RESPITE).min(now + RESPITE_MAX);
+    }
+
+    /// Whether reading on is a search, even with room in memory: a lane's events must follow each other to the shelf.
+    pub fn is_spilling(&self) -> bool {
+        2 * self.spilled > self.read
+    }
+
+    pub fn is_put_off(&self, now: Timestamp) -> bool {
+        // One event's respite is too short to be worth a timer.
+        now + RESPITE < self.not_before
+    }
+
+    pub fn resumes_at(&self) -> Option<Timestamp> {
+        self.is_waiting.then_some(self.not_before)
+    }
+}
