@@ -130,7 +130,8 @@ impl Run {
             Ok(_) => {}
             Err(Error::NotFound(_)) => {
                 let is_needed = model.queue.iter().any(|each| each.n <= to && !each.is_redriven);
-                return assert!(!is_needed, "event {to} was trimmed before it and all before it were finished");
+                assert!(!is_needed, "event {to} was trimmed before it and all before it were finished");
+                return self.review_leases().await;
             }
             Err(error) => panic!("{error}"),
         }
@@ -142,6 +143,16 @@ impl Run {
             .filter_map(|each| each.lease)
             .collect();
         assert_eq!(self.forebay.ack("s", stale).await.unwrap().accepted, 0);
+    }
+
+    /// A trim may overtake a seek, which is then refused only after it has ended every lease.
+    async fn review_leases(&mut self) {
+        let leases: Vec<Receipt> = self.model.queue.iter().filter_map(|each| each.lease).collect();
+        let settled = self.forebay.extend("s", leases, Some(Duration::from_secs(600))).await.unwrap();
+        assert!(settled.accepted == 0 || settled.stale == 0, "a refused seek ended only some leases");
+        if settled.stale > 0 {
+            self.model.queue.iter_mut().for_each(|each| each.lease = None);
+        }
     }
 
     async fn restart(&mut self) {
