@@ -246,8 +246,27 @@ impl World {
         Ok(response)
     }
 
-    /// Lets the store answer until the dispatcher has nothing more to ask.
+    /// Comes to rest, and checks that nothing outlives its deadline by more than the dispatcher's next sweep.
     pub fn settle(&mut self) -> Checked {
+        self.rest()?;
+        let Some(life) = self.plan.retention.into_iter().chain(self.settings.max_backlog_age).min() else {
+            return Ok(());
+        };
+        let asked_at = self.now;
+        let overdue = |world: &Self| {
+            let old: usize = world.topics.iter().map(|topic| topic.model.older_than(asked_at, life)).sum();
+            (old as u64).saturating_sub(world.dispatcher.in_flight() as u64 + world.unsettled_max())
+        };
+        while overdue(self) > 0 {
+            let next = self.dispatcher.next_deadline(self.now).filter(|at| *at <= asked_at + SWEEP_SLACK);
+            self.now = next.ok_or_else(|| format!("bounds: {} events wait past their deadline", overdue(self)))?;
+            self.rest()?;
+        }
+        Ok(())
+    }
+
+    /// Lets the store answer until the dispatcher has nothing more to ask.
+    fn rest(&mut self) -> Checked {
         for _ in 0..REQUESTS_MAX {
             self.drive()?;
             if self.topics.iter().all(|topic| matches!(topic.wire, Wire::Idle)) {
@@ -283,10 +302,6 @@ impl World {
         let in_flight = self.dispatcher.in_flight() as u64 + self.unsettled_max();
         if let Some(max) = self.settings.max_backlog.filter(|_| self.settings.overflow == Overflow::DropOldest) {
             ensure!(ledger.backlog() <= max.max(in_flight), "bounds: {ledger:?} is over a max_backlog of {max}");
-        }
-        if let Some(life) = self.plan.retention.into_iter().chain(self.settings.max_backlog_age).min() {
-            let old: usize = self.topics.iter().map(|topic| topic.model.older_than(self.now, life + SWEEP_SLACK)).sum();
-            ensure!(old as u64 <= in_flight, "bounds: {old} events wait past their deadline");
         }
         Ok(())
     }
