@@ -88,7 +88,7 @@ pub struct Blocker {
     pub tries: u32,
     pub error: String,
     pub waiting: u64,
-    /// When it became due.
+    /// When it first failed; after a restart, when it last failed before that.
     pub since: Timestamp,
 }
 

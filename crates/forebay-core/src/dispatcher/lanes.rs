@@ -205,6 +205,11 @@ impl Track {
         state.shelved = Some((before(head.rank), last));
         (state.head, state.load, state.asleep_until) = (None, Load::Idle, Some(tries.retry_at));
         state.depth = state.depth.max(1);
+        let since = state
+            .failing
+            .as_ref()
+            .filter(|failing| failing.id == head.id)
+            .map_or(tries.last_at, |failing| failing.since);
         state.failing = Some(Box::new(Blocker {
             id: head.id.clone(),
             value: String::new(),
@@ -212,7 +217,7 @@ impl Track {
             tries: tries.count,
             error: tries.error.chars().take(200).collect(),
             waiting: 0,
-            since: head.since,
+            since,
         }));
         self.lanes.sleepers.insert((tries.retry_at, head.lane));
         for rank in behind {

@@ -23,6 +23,19 @@ fn a_retry_is_due_to_the_microsecond_across_a_restart() {
 }
 
 #[test]
+fn an_old_event_has_been_failing_only_since_its_first_failure() {
+    let mut rig = Rig::new(Mode::Push, json!({"backoff": "constant"}));
+    rig.publish_keyed("k", 2);
+    rig.wait(seconds(600));
+    let first_failure = rig.now;
+    for _ in 0..3 {
+        rig.serve(|_| rejected());
+        rig.wait(seconds(1));
+    }
+    assert_eq!(rig.vitals().feeds[0].blocker.as_ref().unwrap().since, first_failure);
+}
+
+#[test]
 fn a_day_of_outage_makes_no_dead_letter() {
     let mut rig = Rig::new(Mode::Push, json!({"max_attempts": 1}));
     rig.publish_plain(50);
