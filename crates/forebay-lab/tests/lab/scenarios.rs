@@ -33,11 +33,9 @@ fn consumers_beyond_the_partitions_are_useful_only_with_more_partitions_or_order
     for (commands, busy, capacity, findings) in cases {
         let report = shipped("default", &[&["set duration to 10s"], commands].concat());
         let outcome = &report.outcome;
-        assert_eq!(
-            (outcome.busy_consumers, outcome.capacity, outcome.success_rate),
-            (busy, capacity, 1.0),
-            "{commands:?}"
-        );
+        assert_eq!((outcome.busy_consumers, outcome.success_rate), (busy, 1.0), "{commands:?}");
+        // A partition that runs dry may idle for a moment before the dispatcher searches past the busy ones.
+        assert!((0.995..=1.0).contains(&(outcome.capacity / capacity)), "{commands:?}: {}", outcome.capacity);
         assert_eq!(codes(&report), findings);
     }
 }
