@@ -129,9 +129,6 @@ impl Run {
         match self.forebay.seek("s", model.ids.get(to).map_or(SeekTo::Latest, |id| SeekTo::Id(id.clone()))).await {
             Ok(_) => {}
             Err(Error::NotFound(_)) => {
-                // If the trim came between the look-up and the seek, the leases have ended. Now they have either way.
-                let leases = model.queue.iter_mut().filter_map(|each| each.lease.take()).collect();
-                self.forebay.release("s", leases).await.unwrap();
                 let is_needed = model.queue.iter().any(|each| each.n <= to && !each.is_redriven);
                 assert!(!is_needed, "event {to} was trimmed before it and all before it were finished");
                 return self.review_leases().await;
