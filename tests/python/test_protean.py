@@ -132,6 +132,8 @@ def test_retention_maxlen_trims_the_applications_stream_but_never_what_is_unackn
     (server.folder / "domain.toml").write_text(DOMAIN + "retention_maxlen = 50\n")
     entries = [shop.redis.xadd(shop.topic, {"data": json.dumps({"n": n})}) for n in range(1000)]
     server.start(toml_table("subscriptions.Billing", topics=[shop.topic]))
+    # An earlier test's server was killed, and owns the name until its lease lapses.
+    until(lambda: server.http("GET", "/v1/subscriptions/Billing").json().get("state") == "active", "ownership")
 
     receipts = {}
     while len(receipts) < len(entries):
