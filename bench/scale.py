@@ -47,8 +47,11 @@ def backlog(rig: Rig) -> Iterator[Figure]:
 
 def subscriptions(rig: Rig) -> Iterator[Figure]:
     def with_idle(count: int) -> Forebay:
+        # Each subscription has its own connections, and the one nginx takes 8,192.
         return rig.forebay(
-            "".join(f'[subscriptions.s{n}]\ntopics = ["t"]\ntarget = "{target}"\n' for n in range(count))
+            "".join(
+                f'[subscriptions.s{n}]\ntopics = ["t"]\ntarget = "{target}"\nconcurrency = 4\n' for n in range(count)
+            )
         )
 
     def fan_out_rate(server: Forebay, count: int) -> float:
