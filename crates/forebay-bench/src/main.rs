@@ -64,7 +64,8 @@ fn kafka(url: &str, topic: &str, count: usize) -> Result<Duration> {
     consumer.subscribe(&[topic])?;
     let mut began = None;
     for consumed in 1..=count {
-        consumer.poll(Duration::from_secs(60)).context("the topic ran dry")??;
+        // A poll also comes back empty when it has served a rebalance.
+        (0..60).find_map(|_| consumer.poll(Duration::from_secs(1))).context("the topic ran dry")??;
         // Joining the group is not timed.
         began.get_or_insert_with(Instant::now);
         if consumed % BATCH == 0 {
