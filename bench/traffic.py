@@ -35,7 +35,8 @@ class Traffic:
         began, sent = time.perf_counter(), 0
         while sent < rate * seconds:
             while (due := began + sent / rate) <= time.perf_counter() and self.idle:
-                self.busy.append(self.idle.pop())
+                # In turn, since the server closes a connection that has been idle for a minute.
+                self.busy.append(self.idle.pop(0))
                 self.busy[-1].sendall(head + (b'{"at":%.6f,"pad":"' % due).ljust(len(BODY) - 2, b"x") + b'"}')
                 sent += 1
                 if sent % rate == 0:
