@@ -1,4 +1,4 @@
-"""Is the lab true? Its default scenario on the real server, beside the lab at the measured handler and commit times."""
+"""Is the lab true? Its default scenario on the real server, beside the lab at the handler time that was measured."""
 
 import json
 import time
@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .rig import BODY, Figure, Rig, output
-from .scale import median_ms
+from .rig import Figure, Rig, output
 from .traffic import Traffic
 
 SECONDS = 90
@@ -21,7 +20,6 @@ class Run:
     ledger: dict[str, int]
     throughput: float
     handler_ms: float
-    commit_ms: float
     first_loss: float
     forecast: float
 
@@ -31,18 +29,16 @@ def real(parent: Rig, consumers: int) -> Run:
     with Rig(parent.binaries, parent.folder) as rig:
         server, traffic = rig.forebay('[topics.t]\npartitions = 6\nretention = "30s"\n'), Traffic(HANDLER_SECONDS)
         server.subscribe("s", "t", target=traffic.target, order_by="partition", concurrency=consumers)
-        commit_ms = median_ms(lambda: server.call("POST", "/v1/topics/idle/events", BODY))
         traffic.run(server.port, 2000, SECONDS, lambda at: statuses.append((at, server.status("s"))))
     (at, last), (asked_at, asked) = statuses[-1], statuses[FORECAST_AT - 1]
     first_loss = next((at for at, status in statuses if status["ledger"]["lost"]), 0.0)
     forecast = asked_at + (asked["seconds_until_loss"] or 0)
     throughput, handler_ms = last["ledger"]["acked"] / at, 1000 * last["delivery_seconds"]
-    return Run(last["ledger"], throughput, handler_ms, commit_ms, first_loss, forecast)
+    return Run(last["ledger"], throughput, handler_ms, first_loss, forecast)
 
 
 def simulated(rig: Rig, consumers: int, run: Run) -> Any:
     commands = [f"set consumers to {consumers}", f"set handler time to {round(1000 * run.handler_ms)}us"]
-    commands += [f"set commit time to {round(1000 * run.commit_ms)}us"]
     return json.loads(output(str(rig.binaries / "forebay"), "lab", "--json", *(f"--say={each}" for each in commands)))
 
 
@@ -54,7 +50,6 @@ def lab(rig: Rig) -> Iterator[Figure]:
     three, six = real(rig, 3), real(rig, 6)
     lab_three, lab_six = simulated(rig, 3, three), simulated(rig, 6, six)
     yield Figure("3 consumers: handler time", three.handler_ms, "ms")
-    yield Figure("3 consumers: commit time", three.commit_ms, "ms")
     yield Figure("3 consumers: the lab's throughput", lab_three["throughput"], "/s", "real", three.throughput)
     yield Figure("3 consumers: the lab's first loss", lab_three["first_loss_seconds"], "s", "real", three.first_loss)
     yield Figure(f"3 consumers: the live forecast at {FORECAST_AT} s", three.forecast, "s", "real", three.first_loss)
