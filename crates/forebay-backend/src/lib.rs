@@ -16,6 +16,7 @@ mod rabbitmq;
 mod redis;
 mod shelf;
 mod sqlite;
+pub mod tls;
 mod traits;
 
 pub use error::{Error, Result};

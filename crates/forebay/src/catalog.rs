@@ -7,7 +7,7 @@ use forebay_backend::clock;
 use forebay_backend::embedded::Record;
 use forebay_core::capability::Capability;
 use forebay_core::dispatcher::Control;
-use forebay_core::settings::{Config, CreateTopics, EMBEDDED, Overflow, SettingError, Table, check_dead_letter_loop};
+use forebay_core::settings::{Config, CreateTopics, EMBEDDED, SettingError, Table, check_dead_letter_loop};
 use forebay_core::trim::event_cap;
 use futures_util::future::{join_all, try_join_all};
 
@@ -290,10 +290,7 @@ impl Engine {
 }
 
 fn subscribers(topic: &TopicDefinition, readers: &[&(Arc<Plan>, Arc<Subscription>)]) -> Subscribers {
-    let blocks = |plan: &Plan| {
-        let settings = plan.definition.settings();
-        settings.overflow == Overflow::Block && settings.max_backlog.or(settings.max_backlog_bytes).is_some()
-    };
+    let blocks = |plan: &Plan| plan.definition.settings().blocks_publishers();
     let histories = readers.iter().filter(|_| topic.kind.supports(Capability::History));
     Subscribers {
         names: readers.iter().map(|(_, subscription)| subscription.name().to_owned()).collect(),

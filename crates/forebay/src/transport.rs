@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use base64::Engine;
 use bytes::{Bytes, BytesMut};
+pub use forebay_backend::tls::crypto_provider;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::header::{AUTHORIZATION, HOST};
@@ -252,8 +253,7 @@ fn connector(ca_file: Option<&Path>) -> Result<TlsConnector, String> {
             return Err(format!("{} holds no PEM certificate", file.display()));
         }
     }
-    #[allow(deprecated, reason = "ring builds without CMake")]
-    let config = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+    let config = ClientConfig::builder_with_provider(Arc::new(crypto_provider()))
         .with_safe_default_protocol_versions()
         .map_err(|error| error.to_string())?
         .with_root_certificates(roots)

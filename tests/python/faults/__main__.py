@@ -2,6 +2,7 @@
 prints its counts, and exits 1 if a promise broke, keeping that server's folder."""
 
 import argparse
+import itertools
 import random
 import shutil
 import sys
@@ -61,11 +62,18 @@ def run_kills(options: argparse.Namespace) -> bool:
     dice, counts = random.Random(options.seed), Counter[str]()
     with ProcessPoolExecutor(options.servers) as pool:
         runs = [pool.submit(kill_one_server, options, number) for number in range(options.servers)]
-        while wait(runs, timeout=dice.uniform(60, 120)).not_done:
-            if options.backend != "embedded":
+        for turn in itertools.count():
+            if not wait(runs, timeout=dice.uniform(30, 60)).not_done:
+                break
+            if options.backend == "embedded":
+                continue
+            if turn % 2:
                 with kills.cut_off(options.backend):
                     time.sleep(dice.uniform(1, 15))
                 counts["broker cuts"] += 1
+            else:
+                kills.crash(options.backend)
+                counts["broker kills"] += 1
     for run in runs:
         counts.update(run.result())
     return report(counts)

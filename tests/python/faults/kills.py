@@ -1,4 +1,4 @@
-"""Kills, pauses and restarts a server under load, and cuts off its broker."""
+"""Kills, pauses and restarts a server under load, and cuts off or kills its broker."""
 
 import os
 import signal
@@ -20,14 +20,24 @@ def broker_url(backend: str) -> str | None:
     return os.environ[BROKER_URLS[backend]]
 
 
+def control(action: str, broker: str) -> None:
+    subprocess.run([os.environ["BROKER_CONTROL"], action, broker], check=True)
+
+
+def crash(broker: str) -> None:
+    """Kills the broker, and returns once it answers again."""
+    control("kill", broker)
+    control("start", broker)
+
+
 @contextmanager
 def cut_off(broker: str) -> Iterator[None]:
     """The broker keeps its connections and answers nothing, as behind a broken network."""
-    subprocess.run([os.environ["BROKER_CONTROL"], "pause", broker], check=True)
+    control("pause", broker)
     try:
         yield
     finally:
-        subprocess.run([os.environ["BROKER_CONTROL"], "resume", broker], check=True)
+        control("resume", broker)
 
 
 def pause(load: Workload, seconds: float) -> None:

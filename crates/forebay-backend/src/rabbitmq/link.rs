@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use forebay_core::settings::BackendSettings;
 use lapin::tcp::{OwnedIdentity, OwnedTLSConfig};
-use lapin::uri::{AMQPScheme, AMQPUri};
+use lapin::uri::AMQPUri;
 use lapin::{Channel, Connection, ConnectionProperties, ErrorKind};
 use parking_lot::Mutex;
 
+use crate::tls::TlsFiles;
 use crate::{Error, Result};
 
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(8);
@@ -98,24 +99,9 @@ impl Endpoint {
         if uri.vhost.is_empty() {
             uri.vhost = "/".into();
         }
-        let read = |option: &str| {
-            let Some(path) = settings.options.get(option) else { return Ok(None) };
-            if uri.scheme != AMQPScheme::AMQPS {
-                return Err(Error::Invalid(format!("{option} needs a url that begins amqps://")));
-            }
-            let text = std::fs::read_to_string(path.expose());
-            text.map(Some).map_err(|error| Error::Invalid(format!("cannot read {option} {}: {error}", path.expose())))
-        };
-        let identity = match (read("tls_cert")?, read("tls_key")?) {
-            (Some(pem), Some(key)) => Some(OwnedIdentity::PKCS8 { pem: pem.into(), key: key.into() }),
-            (None, None) => None,
-            _ => return Err(Error::Invalid("tls_cert and tls_key go together".into())),
-        };
-        let tls = OwnedTLSConfig { identity, cert_chain: read("tls_ca")? };
-        // An error means that the program has already chosen a provider.
-        #[allow(deprecated, reason = "ring builds without CMake")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        Ok(Self { uri, tls })
+        let TlsFiles { authority, identity } = TlsFiles::load(settings, "amqps")?;
+        let identity = identity.map(|(pem, key)| OwnedIdentity::PKCS8 { pem: pem.into(), key: key.into() });
+        Ok(Self { uri, tls: OwnedTLSConfig { identity, cert_chain: authority } })
     }
 
     pub fn with_heartbeat(mut self, seconds: u16) -> Self {

@@ -13,6 +13,7 @@ use redis::{
 };
 use serde::de::DeserializeOwned;
 
+use crate::tls::TlsFiles;
 use crate::{Error, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -33,20 +34,9 @@ pub fn client(settings: &BackendSettings) -> Result<Client> {
     }
     let info = info.set_redis_settings(login).set_tcp_settings(TcpSettings::default().set_nodelay(true));
 
-    let read = |name: &str| {
-        let unreadable =
-            |path, error| Error::Invalid(format!("cannot read {path}, the Redis back end's {name}: {error}"));
-        option(name).map(|path| std::fs::read(path).map_err(|error| unreadable(path, error))).transpose()
-    };
-    let client_tls = match (read("tls_cert")?, read("tls_key")?) {
-        (Some(client_cert), Some(client_key)) => Some(ClientTlsConfig { client_cert, client_key }),
-        (None, None) => None,
-        _ => return Err(Error::Invalid("tls_cert and tls_key go together".into())),
-    };
-    // An error here says only that the program has chosen a provider already.
-    #[allow(deprecated, reason = "ring is the provider that the workspace builds")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    match (client_tls, read("tls_ca")?) {
+    let TlsFiles { authority, identity } = TlsFiles::load(settings, "rediss")?;
+    let client_tls = identity.map(|(cert, key)| ClientTlsConfig { client_cert: cert.into(), client_key: key.into() });
+    match (client_tls, authority.map(String::into_bytes)) {
         (None, None) => Client::open(info),
         (client_tls, root_cert) => Client::build_with_tls(info, TlsCertificates { client_tls, root_cert }),
     }

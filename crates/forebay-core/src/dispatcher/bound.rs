@@ -90,7 +90,7 @@ impl Dispatcher {
     /// About how many events are too many; 0 exactly when the bound holds.
     pub(super) fn excess(&self) -> usize {
         let settings = &self.rules.settings;
-        if settings.max_backlog.or(settings.max_backlog_bytes).is_none() {
+        if !settings.is_bounded() {
             return 0;
         }
         // Unread events may yet be filtered out, and nothing should be dropped to make room for those.

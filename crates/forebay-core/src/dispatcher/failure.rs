@@ -93,8 +93,9 @@ impl Dispatcher {
             } else if is_split {
                 rejected.push(event);
             } else {
+                let is_ack = *outcome == Outcome::Success && self.is_unfinished(event);
                 self.conclude(now, event, outcome, policy, &mut CommitPoint::default());
-                if let (Outcome::Success, Some(track)) = (outcome, &mut self.feeds[event.feed].track) {
+                if is_ack && let Some(track) = &mut self.feeds[event.feed].track {
                     track.draft.unhurried.get_or_insert((0, now + self.rules.ack_delay)).0 += 1;
                 }
             }
@@ -120,10 +121,14 @@ impl Dispatcher {
         let Some(flight) = self.land(now, ticket) else { return false };
         self.note_contact(now);
         self.learn(now, &flight, outcome, was_probe);
-        let track = self.feeds[flight.event.feed].track.as_ref();
-        let was_parked = track.is_none_or(|track| track.has_parked && !track.slots.contains_key(&flight.event.rank));
+        let counts = self.is_unfinished(flight.event);
         self.conclude(now, flight.event, outcome, None, point);
-        !was_parked
+        counts
+    }
+
+    /// False for an event that was parked while its try was out.
+    fn is_unfinished(&self, event: Queued) -> bool {
+        self.feeds[event.feed].track.as_ref().is_some_and(|track| track.slots.contains_key(&event.rank))
     }
 
     /// What one request's outcome says about the consumer.

@@ -59,7 +59,6 @@ impl Dispatcher {
             let position = match track.next_step(&search, found) {
                 Step::Answer(position) => position,
                 Step::Park(slot) => {
-                    track.has_parked = true;
                     track.retire(now, &slot, parked_letter(now, &slot), &self.rules.settings.retry, true);
                     let mut point = CommitPoint::default();
                     point.include(id, feed.generation, track.next_request_number());

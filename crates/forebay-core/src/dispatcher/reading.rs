@@ -51,7 +51,7 @@ impl Dispatcher {
     pub fn poll_request(&mut self, now: Timestamp) -> Option<(FeedId, Request)> {
         let settings = &self.rules.settings;
         // `drop-newest` judges events as they are read, so several topics must be read in the order of their events.
-        let shares_bound = self.feeds.len() > 1 && settings.max_backlog.or(settings.max_backlog_bytes).is_some();
+        let shares_bound = self.feeds.len() > 1 && settings.is_bounded();
         let over_bound = settings.overflow == Overflow::DropNewest && (shares_bound || self.excess() > 0);
         (0..self.feeds.len()).find_map(|id| {
             let demand = self.demand(now, id);
@@ -62,11 +62,9 @@ impl Dispatcher {
 
     /// Whether news of more events could change anything. If not, the driver need only pass it in before a report.
     pub fn awaits_events(&self, now: Timestamp, id: FeedId) -> bool {
-        let settings = &self.rules.settings;
-        let is_bounded = settings.max_backlog.or(settings.max_backlog_bytes).is_some();
         self.feeds[id].track.as_ref().is_some_and(|track| {
             let is_fed = track.is_readable() && track.standing.oldest_unread.is_some();
-            !is_fed || is_bounded || self.demand(now, id).ahead > 0
+            !is_fed || self.rules.settings.is_bounded() || self.demand(now, id).ahead > 0
         })
     }
 
@@ -119,8 +117,6 @@ impl Track {
         // A read of the shelf must see the changes; a read of the log need not.
         let sends_changes = reads.touch_shelf() || !self.may_gather(now, rules, demand);
         if reads.is_empty() && (self.draft.request.changes.is_empty() || !sends_changes) && !self.stale {
-            // The ack of a parked event changes nothing.
-            self.draft.unhurried.take_if(|_| sends_changes);
             return None;
         }
         (self.stale, self.recent_handouts) = (false, 0);
@@ -137,8 +133,7 @@ impl Track {
     fn may_gather(&self, now: Timestamp, rules: &Rules, demand: Demand) -> bool {
         let Some((acks, send_by)) = self.draft.unhurried else { return false };
         let holds_keys = !self.draft.frees.is_empty() && 2 * self.lanes.ready.events < demand.ahead;
-        let is_bounded = rules.settings.max_backlog.or(rules.settings.max_backlog_bytes).is_some();
-        now < send_by && acks == self.draft.request.changes.len() && !self.has_parked && !holds_keys && !is_bounded
+        now < send_by && acks == self.draft.request.changes.len() && !holds_keys && !rules.settings.is_bounded()
     }
 
     /// A filter runs ahead of the consumer, and a delayed event must be found to be counted and timed.

@@ -87,8 +87,6 @@ pub(super) struct Track {
     pub sent: Option<(Draft, Asked)>,
     /// How many requests have been answered.
     pub confirmed: u64,
-    /// Whether an event in flight may have been parked, which is too rare to look for otherwise.
-    pub has_parked: bool,
     /// The standing is out of date.
     pub stale: bool,
     /// Its events were filtered or sorted by settings that no longer hold.
@@ -117,7 +115,6 @@ impl Track {
             draft: Draft::default(),
             sent: None,
             confirmed: 0,
-            has_parked: false,
             stale: false,
             is_outdated: false,
             recent_handouts: 0,

@@ -169,14 +169,13 @@ fn idle_keys(subscription: &Subscription) -> Vec<(&'static str, String)> {
     let settings = &subscription.settings;
     let retry = &settings.retry;
     let pulled = settings.target.is_none();
-    let unbounded = settings.max_backlog.is_none() && settings.max_backlog_bytes.is_none();
     let requeues = retry.dead_letter == DeadLetterPolicy::Requeue;
     let cases = [
         ("headers", pulled, "has no effect without a target"),
         ("signing_secret", pulled, "has no effect without a target"),
         ("target_ca", pulled, "has no effect without a target"),
         ("push_batch", pulled && settings.push_batch > 1, "has no effect without a target"),
-        ("overflow", unbounded, "has no effect without max_backlog or max_backlog_bytes"),
+        ("overflow", !settings.is_bounded(), "has no effect without max_backlog or max_backlog_bytes"),
         ("dead_letter_topic", requeues, "gets nothing while dead_letter is \"requeue\""),
         ("retry_delay", retry.retry_delay > retry.max_retry_delay, "is above max_retry_delay, which caps every wait"),
     ];

@@ -13,6 +13,6 @@ mod units;
 
 pub use config::{Config, Origin, Resolved, SettingError, Table};
 pub use fit::check_dead_letter_loop;
-pub use push::{MASK, mask_url};
+pub use push::{MASK, mask_url, signing_key};
 pub use types::*;
 pub use units::{parse_duration, parse_size, show_duration, show_size};

@@ -80,9 +80,13 @@ pub(super) const SIGNING_SECRET: Parsed<Secret> =
     Parsed { takes: "\"whsec_\" and a key in base64", parse: parse_signing_secret, show: |_| MASK.into() };
 
 fn parse_signing_secret(text: &str) -> Result<Secret, String> {
-    let text = text.trim();
-    match text.strip_prefix("whsec_").and_then(|key| BASE64_STANDARD.decode(key).ok()) {
-        Some(key) if (16..=256).contains(&key.len()) => Ok(Secret::new(text)),
+    signing_key(text.trim()).map(|_| Secret::new(text.trim()))
+}
+
+/// The key that a signing secret spells.
+pub fn signing_key(secret: &str) -> Result<Vec<u8>, String> {
+    match secret.strip_prefix("whsec_").and_then(|key| BASE64_STANDARD.decode(key).ok()) {
+        Some(key) if (16..=256).contains(&key.len()) => Ok(key),
         _ => Err("expected \"whsec_\" and a key of 16 to 256 bytes in base64; \
                   make one with: echo whsec_$(openssl rand -base64 32)"
             .into()),

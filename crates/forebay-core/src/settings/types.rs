@@ -211,6 +211,16 @@ impl SubscriptionSettings {
     pub fn concurrency_for(&self, mode: Mode) -> u32 {
         self.concurrency.unwrap_or(if mode == Mode::Pull { 10_000 } else { 32 })
     }
+
+    /// Whether the backlog has a bound, by count or by size.
+    pub fn is_bounded(&self) -> bool {
+        self.max_backlog.is_some() || self.max_backlog_bytes.is_some()
+    }
+
+    /// Whether a full backlog refuses publishes.
+    pub fn blocks_publishers(&self) -> bool {
+        self.overflow == Overflow::Block && self.is_bounded()
+    }
 }
 
 impl Default for SubscriptionSettings {

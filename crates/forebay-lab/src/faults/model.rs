@@ -26,8 +26,7 @@ pub(super) struct Licence {
 impl Licence {
     pub fn extend(&mut self, settings: &SubscriptionSettings, retention: Option<Duration>) {
         self.shortest_life = [self.shortest_life, retention, settings.max_backlog_age].into_iter().flatten().min();
-        self.overflow |=
-            settings.overflow != Overflow::Block && settings.max_backlog.or(settings.max_backlog_bytes).is_some();
+        self.overflow |= settings.overflow != Overflow::Block && settings.is_bounded();
         self.expiry |= settings.expire_after.is_some();
         self.skip |= settings.resume == Resume::Latest;
         self.filter |= settings.filter.is_some();

@@ -11,7 +11,7 @@ use forebay_core::diagnosis::{SubscriptionView, Survey, TopicState, TopicView};
 use forebay_core::dispatcher::{Admission, Control, Dispatcher, FeedId, Size, TopicFacts};
 use forebay_core::event::EventId;
 use forebay_core::feed::Request;
-use forebay_core::settings::{Mode, Overflow};
+use forebay_core::settings::Mode;
 use forebay_core::time::Timestamp;
 use forebay_core::trim::event_cap;
 
@@ -135,9 +135,7 @@ impl<'a> World<'a> {
     }
 
     fn publish(&mut self) {
-        let settings = &self.plan.subscription.settings;
-        let may_block =
-            settings.overflow == Overflow::Block && settings.max_backlog.or(settings.max_backlog_bytes).is_some();
+        let may_block = self.plan.subscription.settings.blocks_publishers();
         let mut admitted = Size::default();
         self.producer.produce(self.now, |event| {
             let size = Size { events: 1, bytes: event.body.len() as u64 };

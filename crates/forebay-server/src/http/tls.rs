@@ -26,8 +26,7 @@ impl Tls {
             rustls::pki_types::pem::Error::Io(error) => format!("tls_key: cannot read {}: {error}", key.display()),
             _ => format!("tls_key: {} holds no unencrypted PEM private key", key.display()),
         })?;
-        #[allow(deprecated, reason = "ring builds without CMake")]
-        let mut config = ServerConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        let mut config = ServerConfig::builder_with_provider(Arc::new(forebay::transport::crypto_provider()))
             .with_safe_default_protocol_versions()
             .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, private_key))
             .map_err(|error| format!("tls_key: {} does not go with {}: {error}", key.display(), cert.display()))?;

@@ -1,6 +1,7 @@
 //! Signing a push as Standard Webhooks does.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use forebay_core::settings::signing_key;
 use forebay_core::time::Timestamp;
 use hmac::{Hmac, KeyInit, Mac};
 use http::HeaderMap;
@@ -14,8 +15,7 @@ pub(super) struct Signer(Hmac<Sha256>);
 
 impl Signer {
     pub fn new(secret: &str) -> Result<Self, String> {
-        let key = secret.strip_prefix("whsec_").and_then(|key| BASE64_STANDARD.decode(key).ok());
-        key.and_then(|key| Hmac::new_from_slice(&key).ok()).map(Self).ok_or("expected \"whsec_\" and base64".into())
+        Hmac::new_from_slice(&signing_key(secret)?).map(Self).map_err(|error| error.to_string())
     }
 
     pub fn sign(&self, now: Timestamp, deliveries: &[Delivery], body: &[u8], headers: &mut HeaderMap) {
