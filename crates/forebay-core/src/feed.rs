@@ -227,6 +227,12 @@ pub struct Place {
     pub row: Option<Rank>,
 }
 
+impl Place {
+    pub fn of(row: &Row, stored: bool) -> Self {
+        Self { seq: row.seq, copy: row.copy, row: stored.then_some(row.rank) }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Change {
     /// An open event gets a row. The event comes along for back ends that cannot read it again.
@@ -284,9 +290,27 @@ pub struct Request {
     pub changes: Vec<Change>,
     /// The runs that this request's [`Fate::Lost`] changes make up, for [`Losses::record`].
     pub losses: Vec<Loss>,
-    /// Letters that the driver publishes to the named topics before the back end sees the request.
-    pub forwards: Vec<(String, DeadLetter)>,
+    /// What the driver publishes before the back end sees the request.
+    pub forwards: Vec<Forward>,
     pub reads: Reads,
+}
+
+impl Request {
+    /// An event that its dead-letter topic will never take stays as a dead letter, even if it was to be discarded.
+    pub fn keep_unforwarded(&mut self, Forward { place, letter, .. }: Forward) {
+        let discards = |change: &&mut Change| matches!(change, Change::Finish { place: other, .. } if *other == place);
+        if let Some(change) = self.changes.iter_mut().find(discards) {
+            *change = Change::Bury { place, letter: Box::new(letter) };
+        }
+    }
+}
+
+/// A letter on its way to a `dead_letter_topic`.
+#[derive(Clone, Debug)]
+pub struct Forward {
+    pub topic: String,
+    pub place: Place,
+    pub letter: DeadLetter,
 }
 
 /// Entries from the shelf.

@@ -7,7 +7,8 @@ use forebay_backend::clock;
 use forebay_backend::embedded::Record;
 use forebay_core::capability::Capability;
 use forebay_core::dispatcher::Control;
-use forebay_core::settings::{Config, CreateTopics, EMBEDDED, SettingError, Table, check_dead_letter_loop};
+use forebay_core::names::check_name;
+use forebay_core::settings::{Config, CreateTopics, EMBEDDED, Resolved, SettingError, Table, check_dead_letter_loop, sharing_errors};
 use forebay_core::trim::event_cap;
 use futures_util::future::{join_all, try_join_all};
 
@@ -15,7 +16,7 @@ use crate::definition::{Source, SubscriptionDefinition, TopicDefinition};
 use crate::engine::Engine;
 use crate::records::{Kept, SubscriptionRecord, TopicRecord};
 use crate::subscription::{Plan, Subscription};
-use crate::topic::{RETRY_GAP, Setup, Subscribers, Topic};
+use crate::topic::{Setup, Subscribers, Topic};
 use crate::worker::Message;
 use crate::{Error, Result};
 
@@ -118,20 +119,46 @@ impl Engine {
                 check_dead_letter_loop(name, &definition.resolved, others)?;
             }
         }
-        Ok(())
+        let is_queue = |name: &str| match change.topics.get(name) {
+            Some(definition) => definition.settings().queue,
+            None => self.topics.read().get(name).is_some_and(|topic| topic.setup().definition.settings().queue),
+        };
+        // An orphan is left out, so that a subscription can be renamed in the file and keep its group.
+        let reading = all.iter().filter(|(_, definition)| definition.source != Source::Orphan);
+        let errors = sharing_errors(reading.map(|(name, definition)| (name.as_str(), &*definition.resolved)), is_queue);
+        if errors.is_empty() { Ok(()) } else { Err(Error::Settings(errors)) }
+    }
+
+    /// Holds a handler's own `dead_letter_topic` to the rules for its subscription's.
+    pub fn check_dead_letter_topic(&self, subscription: &str, topic: &str) -> Result<()> {
+        check_name(topic)?;
+        if !self.config().engine.allows_undeclared(topic) {
+            self.topic(topic)?;
+        }
+        let mut resolved = Resolved::clone(&self.known_subscription(subscription)?.plan().definition.resolved);
+        resolved.settings.retry.dead_letter_topic = Some(topic.into());
+        let all: Vec<_> = self.all_subscriptions().into_iter().map(|each| (each.plan(), each)).collect();
+        let others = all.iter().map(|(plan, each)| (each.name(), plan.definition.settings()));
+        Ok(check_dead_letter_loop(subscription, &resolved, others)?)
     }
 
     fn check_topic_change(&self, name: &str, definition: &TopicDefinition) -> Result<()> {
         let Some(topic) = self.topics.read().get(name).cloned() else { return Ok(()) };
         let wrong = |key, message: String| Err(SettingError::new(&["topics", name, key], message).into());
-        let (old, new) = (topic.backend_name(), definition.settings());
-        if old != new.backend {
-            return wrong("backend", format!("the topic is on {old}, and cannot move while Forebay runs"));
+        let running = topic.setup();
+        let (old, new) = (running.definition.settings(), definition.settings());
+        if old.backend != new.backend {
+            return wrong("backend", format!("the topic is on {}, and cannot move while Forebay runs", old.backend));
+        } else if !topic.exists() || topic.link().is_none() {
+            return Ok(());
+        }
+        let fixed = [("broker_name", old.broker_name != new.broker_name), ("queue", old.queue != new.queue)];
+        if let Some((key, _)) = fixed.into_iter().find(|(_, is_changed)| *is_changed) {
+            return wrong(key, "the topic is open at its broker, and this cannot change while Forebay runs".into());
         }
         let partitions = topic.facts().partitions;
         // A count that the start put up with must not fail every reload after it.
-        let is_changed = new.partitions != topic.setup().definition.settings().partitions;
-        if is_changed && topic.exists() && topic.is_embedded() && new.partitions < partitions {
+        if new.partitions != old.partitions && new.partitions < partitions {
             return wrong("partitions", format!("the topic has {partitions} partitions, and they never shrink"));
         }
         Ok(())
@@ -178,6 +205,7 @@ impl Engine {
         }
         let created_at = saved.as_ref().map_or_else(clock::now, |saved| saved.created_at);
         let record = TopicRecord { own: definition.own.clone(), backend, created_at };
+        running.iter().filter(|topic| !topic.exists()).for_each(|deleted| self.enrol_again(deleted));
         let topic = self.place_topic(&name, definition, Some(record.clone()))?;
         if topic.is_embedded() {
             topic.prepared().await?;
@@ -187,6 +215,13 @@ impl Engine {
         }
         self.topics.write().insert(name, topic.clone());
         Ok(topic.name.clone())
+    }
+
+    /// The subscriptions' places at a broker went with the topic, and must be back before anything is published.
+    fn enrol_again(&self, deleted: &Topic) {
+        for name in deleted.setup().subscribers.names.iter().filter(|_| !deleted.is_embedded()) {
+            self.known_subscription(name).iter().for_each(|each| deleted.enrol(each.plan().feed_spec(name)));
+        }
     }
 
     /// The running topic with its new definition, or a new one that is not yet listed.
@@ -238,8 +273,8 @@ impl Engine {
 
     fn install_subscription(self: &Arc<Self>, name: &str, plan: Plan, stored: &Stored) -> Arc<Subscription> {
         let running = self.subscriptions.read().get(name).cloned();
-        let is_enrolled =
-            |topic: &Topic| running.iter().any(|each| each.plan().record.topics.iter().any(|old| **old == *topic.name));
+        let before = running.as_ref().map(|running| running.plan()).filter(|before| before.group() == plan.group());
+        let is_enrolled = |topic: &Topic| before.iter().flat_map(|plan| &plan.topics).any(|old| old.name == topic.name);
         for topic in plan.topics.iter().filter(|topic| !topic.is_embedded() && !is_enrolled(topic)) {
             topic.enrol(plan.feed_spec(name));
         }
@@ -279,10 +314,11 @@ impl Engine {
             if topic.is_embedded() {
                 topic.prepared().await?;
             } else if !topic.is_prepared() {
-                self.spawn(keep_preparing(topic.clone()));
+                self.spawn(topic.clone().keep_preparing());
             }
             if topic.facts_have_changed() {
-                readers.iter().for_each(|(_, subscription)| subscription.tell(Message::Review));
+                let concerned = subscriptions.iter().filter(|(plan, _)| plan.all_topics().any(|each| each.name == topic.name));
+                concerned.for_each(|(_, subscription)| subscription.tell(Message::Review));
             }
         }
         Ok(())
@@ -297,20 +333,6 @@ fn subscribers(topic: &TopicDefinition, readers: &[&(Arc<Plan>, Arc<Subscription
         since: readers.iter().map(|(plan, _)| plan.record.created_at).min(),
         blocking: readers.iter().filter(|(plan, _)| blocks(plan)).map(|(_, each)| Arc::downgrade(each)).collect(),
         event_cap: event_cap(topic.settings().max_events, histories.map(|(plan, _)| plan.definition.settings())),
-    }
-}
-
-/// Opens a broker's topic as soon as that can be done, whether or not anyone publishes or subscribes.
-async fn keep_preparing(topic: Arc<Topic>) {
-    let mut last_error = None;
-    while topic.exists()
-        && let Err(error) = topic.prepared().await
-    {
-        if last_error.as_ref() != Some(&error) {
-            tracing::warn!(topic = &*topic.name, "cannot open the topic yet: {error}");
-        }
-        last_error = Some(error);
-        tokio::time::sleep(RETRY_GAP).await;
     }
 }
 

@@ -10,7 +10,7 @@ use forebay_backend::broker::{self, BrokerSpec};
 use forebay_backend::embedded::Store;
 use forebay_core::diagnosis::Monitor;
 use forebay_core::names::{check_name, nearest};
-use forebay_core::settings::{Config, EMBEDDED, SettingError};
+use forebay_core::settings::{BackendSettings, Config, EMBEDDED, SettingError};
 use futures_util::future::join_all;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
@@ -41,6 +41,8 @@ pub(crate) struct Engine {
     pub monitor: Mutex<Monitor>,
     /// Told when the subscriptions change, so that new ones find their owner at once.
     pub claims_due: Arc<Notify>,
+    /// By back end: why subscriptions cannot be claimed at a broker that otherwise answers.
+    pub claim_problems: Mutex<BTreeMap<String, String>>,
     pub draining_since: OnceLock<Instant>,
     tasks: Mutex<Vec<AbortOnDropHandle<()>>>,
 }
@@ -62,6 +64,7 @@ impl Engine {
             changes: tokio::sync::Mutex::default(),
             monitor: Mutex::default(),
             claims_due: Arc::default(),
+            claim_problems: Mutex::default(),
             draining_since: OnceLock::new(),
             tasks: Mutex::default(),
         });
@@ -99,13 +102,16 @@ impl Engine {
                 SettingError::new(&["backends", name], "changing or removing a back end takes a restart").into()
             );
         }
-        for (name, settings) in config.backends.iter().filter(|(name, _)| !running.backends.contains_key(*name)) {
+        let connect = |(name, settings): (&String, &BackendSettings)| {
             let spec =
                 BrokerSpec { name: name.clone(), settings: settings.clone(), scratch: self.data_dir.join("scratch") };
-            let backend =
-                broker::connect(spec).map_err(|why| SettingError::new(&["backends", name], why.to_string()))?;
+            let backend = broker::connect(spec).map_err(|why| SettingError::new(&["backends", name], why.to_string()));
+            backend.map(|backend| (name.clone(), backend))
+        };
+        let new = config.backends.iter().filter(|(name, _)| !running.backends.contains_key(*name));
+        for (name, backend) in new.map(connect).collect::<std::result::Result<Vec<_>, _>>()? {
             self.backends.write().insert(name.clone(), backend.clone());
-            self.spawn(ownership::run(Arc::downgrade(self), name.clone(), backend));
+            self.spawn(ownership::run(Arc::downgrade(self), name, backend));
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use forebay_core::retry::RetryPolicy;
 
-use crate::Delivery;
+use crate::{Delivery, Error};
 
 /// Why a try failed: a handler's error, or a nack. Any error converts into it with `?`.
 #[derive(Clone, Debug, Default)]
@@ -34,9 +34,9 @@ impl Failure {
     }
 }
 
-impl<E: std::error::Error> From<E> for Failure {
+impl<E: Into<Box<dyn std::error::Error>>> From<E> for Failure {
     fn from(error: E) -> Self {
-        Self::new(error)
+        Self::new(error.into())
     }
 }
 
@@ -65,4 +65,16 @@ pub struct HandlerOptions {
     pub retry: Option<RetryPolicy>,
     /// The handler does little but wait for I/O, and is cheaper to run on the subscription's own task than on its own.
     pub only_waits: bool,
+}
+
+impl HandlerOptions {
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let zeros = [
+            ("concurrency", self.concurrency == Some(0)),
+            ("timeout", self.timeout == Some(Duration::ZERO)),
+            ("max_attempts", self.retry.as_ref().is_some_and(|retry| retry.max_attempts == 0)),
+        ];
+        let zero = zeros.into_iter().find(|(_, is_zero)| *is_zero);
+        zero.map_or(Ok(()), |(key, _)| Err(Error::Malformed(format!("a handler's {key} must be above 0"))))
+    }
 }

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use forebay_backend::clock;
 use forebay_backend::embedded::Record;
+use forebay_backend::{Backend, clock};
 use forebay_core::diagnosis::{BackendView, Finding, FindingChange, Monitor, Severity, Survey};
 use forebay_core::names::FINDINGS_TOPIC;
 use forebay_core::time::Timestamp;
@@ -65,11 +65,11 @@ impl Engine {
     }
 
     pub fn backend_views(&self) -> Vec<BackendView> {
-        self.backends
-            .read()
-            .iter()
-            .map(|(name, backend)| BackendView { name: name.clone(), error: backend.problem() })
-            .collect()
+        let view = |(name, backend): (&String, &Arc<dyn Backend>)| BackendView {
+            name: name.clone(),
+            error: backend.problem().or_else(|| self.claim_problems.lock().get(name).cloned()),
+        };
+        self.backends.read().iter().map(view).collect()
     }
 
     /// A broker's retention and partitions can change without Forebay.

@@ -4,10 +4,10 @@
 //! which subscriptions, and an owner that the spread does not name hands over in good order.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use forebay_backend::{Backend, Claim, Coordinator, Lease, Peer};
+use forebay_backend::{self as backend, Backend, Claim, Coordinator, Lease, Peer};
 use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout};
 use xxhash_rust::xxh3::xxh3_64;
@@ -23,6 +23,8 @@ const HAND_OVER_AFTER: Duration = Duration::from_secs(12);
 /// How long deliveries in flight may delay a hand-over, and how long the heir then has to claim.
 const HAND_OVER_WAIT: Duration = Duration::from_secs(5);
 const CLAIMS_AT_ONCE: usize = 16;
+/// Fewer failed rounds in a row than this may be a broker that is coming or going.
+const FAILED_ROUNDS_TO_REPORT: u32 = 5;
 
 /// A subscription's standing at each of its back ends.
 #[derive(Default)]
@@ -72,6 +74,7 @@ pub(crate) async fn release_all(subscription: &Subscription) {
 pub(crate) async fn run(engine: Weak<Engine>, name: String, backend: Arc<dyn Backend>) {
     let Some(coordinator) = backend.coordinator() else { return };
     let Some(claims_due) = engine.upgrade().map(|engine| engine.claims_due.clone()) else { return };
+    let mut failed_rounds = 0;
     loop {
         let due = claims_due.notified();
         let Some((me, subscriptions)) =
@@ -79,7 +82,17 @@ pub(crate) async fn run(engine: Weak<Engine>, name: String, backend: Arc<dyn Bac
         else {
             return;
         };
-        Round { engine: &engine, backend: &name, coordinator, me: &me }.run(subscriptions).await;
+        let round = Round { engine: &engine, backend: &name, coordinator, me: &me, failure: OnceLock::new() };
+        round.run(subscriptions).await;
+        let failure = round.failure.into_inner().filter(|_| backend.problem().is_none());
+        failed_rounds = if failure.is_some() { failed_rounds + 1 } else { 0 };
+        if let Some(engine) = engine.upgrade() {
+            let mut problems = engine.claim_problems.lock();
+            match failure.filter(|_| failed_rounds >= FAILED_ROUNDS_TO_REPORT) {
+                Some(error) => problems.insert(name.clone(), format!("cannot claim subscriptions: {error}")),
+                None => problems.remove(&name),
+            };
+        }
         let _ = timeout(ROUND_GAP, due).await;
     }
 }
@@ -89,6 +102,8 @@ struct Round<'a> {
     backend: &'a str,
     coordinator: &'a dyn Coordinator,
     me: &'a str,
+    /// The first claim that got no answer.
+    failure: OnceLock<backend::Error>,
 }
 
 impl Round<'_> {
@@ -151,7 +166,10 @@ impl Round<'_> {
             }
             // Our own URL is an earlier run of this server, whose lease has yet to lapse.
             Ok(Claim::Held(url)) => Hold::Theirs { url: url.filter(|url| url != self.me), claim_at: now },
-            Err(_) => Hold::Theirs { url: None, claim_at: now },
+            Err(error) => {
+                self.failure.get_or_init(|| error);
+                Hold::Theirs { url: None, claim_at: now }
+            }
         }
     }
 

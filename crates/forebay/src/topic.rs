@@ -1,6 +1,6 @@
 //! One topic as the engine holds it: its definition, its link to its back end, and who subscribes to it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -57,6 +57,8 @@ pub(crate) struct Topic {
     is_prepared: AtomicBool,
     /// Held while preparing, with the last failure so that a queue of callers need not each wait for its own.
     preparing: tokio::sync::Mutex<Option<(backend::Error, Timestamp)>>,
+    /// Counts the calls of [`Self::keep_preparing`], of which only the latest goes on.
+    preparers: AtomicU64,
     is_missing: AtomicBool,
     announced_facts: Mutex<TopicFacts>,
 }
@@ -72,6 +74,7 @@ impl Topic {
             chores: Mutex::default(),
             is_prepared: AtomicBool::new(false),
             preparing: tokio::sync::Mutex::default(),
+            preparers: AtomicU64::new(0),
             is_missing: AtomicBool::new(false),
             announced_facts: Mutex::default(),
         }
@@ -142,6 +145,22 @@ impl Topic {
         match self.link().filter(|_| self.is_prepared()) {
             Some(link) => Ok(link),
             None => Box::pin(self.prepare()).await,
+        }
+    }
+
+    /// Opens a broker's topic as soon as that can be done, whether or not anyone publishes or subscribes.
+    pub async fn keep_preparing(self: Arc<Self>) {
+        let number = self.preparers.fetch_add(1, Ordering::Relaxed) + 1;
+        let mut last_error = None;
+        while self.exists()
+            && self.preparers.load(Ordering::Relaxed) == number
+            && let Err(error) = self.prepared().await
+        {
+            if last_error.as_ref() != Some(&error) {
+                tracing::warn!(topic = &*self.name, "cannot open the topic yet: {error}");
+            }
+            last_error = Some(error);
+            tokio::time::sleep(RETRY_GAP).await;
         }
     }
 
@@ -218,7 +237,8 @@ impl Topic {
     /// `None` if it has been deleted.
     pub fn view(&self) -> Option<TopicView> {
         let setup = self.setup();
-        let missing = self.is_missing.load(Ordering::Relaxed);
+        let state = self.link().map(|link| link.state());
+        let missing = self.is_missing.load(Ordering::Relaxed) || state.as_ref().is_some_and(|state| state.missing);
         Some(TopicView {
             name: self.name.clone(),
             resolved: setup.definition.resolved.clone(),
@@ -226,7 +246,7 @@ impl Topic {
             created_at: setup.record.as_ref()?.created_at,
             subscribed_at: setup.subscribers.since,
             subscriptions: setup.subscribers.names.clone(),
-            state: self.link().filter(|_| !missing).map(|link| link.state()),
+            state: state.filter(|_| !missing),
             missing,
         })
     }

@@ -41,6 +41,8 @@ pub struct TopicState {
     pub last_published_at: Option<Timestamp>,
     /// Settings that differ at the broker.
     pub drift: Vec<Drift>,
+    /// It was there once, and someone has deleted it at the broker.
+    pub missing: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

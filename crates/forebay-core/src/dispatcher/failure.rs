@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::delivery::{Flight, Queued};
 use super::track::{CommitPoint, Slot, Stage, Track};
 use super::{Dispatcher, Ticket};
-use crate::feed::{DeadLetter, Lane, Tries};
+use crate::feed::{Forward, Place, DeadLetter, Lane, Tries};
 use crate::ledger::Fate;
 use crate::order::private_lane;
 use crate::retry::{DeadLetterPolicy, RetryPolicy};
@@ -262,7 +262,8 @@ impl Track {
     /// Ends an event that will not be tried again, keeping its letter or not.
     pub(super) fn retire(&mut self, now: Timestamp, slot: &Slot, letter: DeadLetter, policy: &RetryPolicy, keep: bool) {
         if let Some(topic) = &policy.dead_letter_topic {
-            self.draft.request.forwards.push((topic.clone(), letter.clone()));
+            let place = Place::of(&slot.row, slot.stored);
+            self.draft.request.forwards.push(Forward { topic: topic.clone(), place, letter: letter.clone() });
         }
         if keep {
             self.bury(&slot.row, slot.stored, letter);

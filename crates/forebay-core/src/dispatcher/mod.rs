@@ -57,7 +57,6 @@ pub struct TopicFacts {
 pub struct Control {
     pub paused: bool,
     pub expired: bool,
-    pub orphaned: bool,
     /// How long the consumer has been away.
     pub away: Duration,
 }
@@ -148,7 +147,7 @@ impl Dispatcher {
         Self {
             mode,
             paused: control.paused,
-            orphaned: control.orphaned,
+            orphaned: false,
             draining: false,
             feeds: Vec::new(),
             next_feed: 0,
@@ -190,7 +189,7 @@ impl Dispatcher {
 
     /// Applies new settings. If it returns true they sort or filter events differently, and every feed must be
     /// attached afresh.
-    pub fn configure(&mut self, settings: SubscriptionSettings, mode: Mode) -> bool {
+    pub fn configure(&mut self, now: Timestamp, settings: SubscriptionSettings, mode: Mode) -> bool {
         let old = std::mem::replace(&mut self.rules.settings, settings);
         let new = &self.rules.settings;
         if mode != self.mode || new.target != old.target || new.breaker_threshold == 0 {
@@ -198,8 +197,11 @@ impl Dispatcher {
             self.held_until = Timestamp::MIN;
         }
         self.breaker.shorten_wait(old.breaker_reset.saturating_sub(new.breaker_reset));
-        self.mode = mode;
         let resort = new.order_by != old.order_by || new.filter != old.filter;
+        // Whoever takes over from a consumer that pulled is back now, and must get what is published from here on.
+        if std::mem::replace(&mut self.mode, mode) == Mode::Pull && mode != Mode::Pull {
+            self.note_contact(now);
+        }
         tracks(&mut self.feeds).for_each(|track| track.is_outdated |= resort);
         self.review_deadlines();
         resort
@@ -323,7 +325,7 @@ impl Dispatcher {
 
     pub fn control(&self, now: Timestamp) -> Control {
         let away = self.presence.away(now);
-        Control { paused: self.paused, expired: self.rules.expired, orphaned: self.orphaned, away }
+        Control { paused: self.paused, expired: self.rules.expired, away }
     }
 
     /// An operator has moved the subscription, and a consumer that returns must not skip what that replays.

@@ -197,7 +197,7 @@ impl Track {
         if stored {
             self.draft.touched.insert(row.rank);
         }
-        Place { seq: row.seq, copy: row.copy, row: stored.then_some(row.rank) }
+        Place::of(row, stored)
     }
 
     /// Shows a finished event as `pending` until its commit, since it was in flight.

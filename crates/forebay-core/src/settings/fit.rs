@@ -47,7 +47,8 @@ impl Config {
             }
         }
         errors.extend(sound.iter().flat_map(|(name, subscription)| self.reference_errors(name, subscription)));
-        errors.extend(self.sharing_errors(&sound));
+        let is_queue = |topic: &str| self.resolve_declared_topic(topic).is_ok_and(|topic| topic.settings.queue);
+        errors.extend(sharing_errors(sound.iter().map(|(name, subscription)| (*name, subscription)), is_queue));
         let routes = DeadLetterRoutes::new(sound.iter().map(|(name, other)| (*name, &other.settings)));
         errors.extend(sound.iter().filter_map(|(name, subscription)| routes.check(name, subscription).err()));
 
@@ -103,25 +104,6 @@ impl Config {
         undeclared.chain(unpaired).collect()
     }
 
-    /// Two subscriptions that would take events from each other at a broker.
-    fn sharing_errors(&self, subscriptions: &BTreeMap<&str, Subscription>) -> Errors {
-        let mut readers = HashMap::new();
-        let mut errors = Vec::new();
-        for (name, subscription) in subscriptions {
-            for topic in &subscription.settings.topics {
-                let is_queue = self.resolve_declared_topic(topic).is_ok_and(|topic| topic.settings.queue);
-                let group = subscription.settings.group.as_deref().unwrap_or(name);
-                let Some(other) = readers.insert((topic, (!is_queue).then_some(group)), name) else { continue };
-                let (key, fault) = match is_queue {
-                    true => ("topics", format!("{topic} is a queue, which serves one subscription")),
-                    false => ("group", format!("the group {group} can serve one subscription of {topic}")),
-                };
-                errors.push(subscription.blame("subscription", name, key, format!("{fault}, and {other} has it")));
-            }
-        }
-        errors
-    }
-
     /// What is allowed, but is probably not what was meant.
     pub fn warnings(&self) -> Vec<SettingError> {
         let mut warnings = Vec::new();
@@ -162,6 +144,27 @@ impl Config {
             root.eq_ignore_ascii_case("projection")
         })
     }
+}
+
+/// Subscriptions that would take events from an earlier one in the list, at a broker.
+pub fn sharing_errors<'a>(
+    subscriptions: impl IntoIterator<Item = (&'a str, &'a Resolved<SubscriptionSettings>)>,
+    is_queue: impl Fn(&str) -> bool,
+) -> Vec<SettingError> {
+    let mut readers = HashMap::new();
+    let mut errors = Vec::new();
+    for (name, subscription) in subscriptions {
+        for topic in &subscription.settings.topics {
+            let group = (!is_queue(topic)).then(|| subscription.settings.group.as_deref().unwrap_or(name));
+            let Some(other) = readers.insert((topic, group), name) else { continue };
+            let (key, fault) = match group {
+                None => ("topics", format!("{topic} is a queue, which serves one subscription")),
+                Some(group) => ("group", format!("the group {group} can serve one subscription of {topic}")),
+            };
+            errors.push(subscription.blame("subscription", name, key, format!("{fault}, and {other} has it")));
+        }
+    }
+    errors
 }
 
 /// Keys of a subscription that its other keys leave without effect.

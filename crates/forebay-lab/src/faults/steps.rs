@@ -210,7 +210,7 @@ impl World {
     fn reload(&mut self) -> Checked {
         let old = std::mem::replace(&mut self.settings, self.plan.settings(&mut self.random));
         self.licence.extend(&self.settings, self.plan.retention);
-        let must_resort = self.dispatcher.configure(self.told_settings(), self.plan.mode);
+        let must_resort = self.dispatcher.configure(self.now, self.told_settings(), self.plan.mode);
         for id in (0..self.topics.len()).filter(|_| must_resort) {
             self.part(id)?;
             self.attach(id);

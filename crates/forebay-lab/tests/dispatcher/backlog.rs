@@ -102,7 +102,7 @@ fn what_was_read_under_the_old_filter_is_not_handed_out_under_the_new() {
     rig.rest();
     assert_eq!(rig.dispatcher.ready(), 2);
     let filtering = Rig::new(Mode::Push, json!({"filter": "data == 1"}));
-    assert!(rig.dispatcher.configure(filtering.dispatcher.settings().clone(), Mode::Push));
+    assert!(rig.dispatcher.configure(rig.now, filtering.dispatcher.settings().clone(), Mode::Push));
     assert!(rig.push().is_empty());
     rig.restart();
     assert_eq!(rig.serve(|_| Outcome::Success), [[2]]);

@@ -66,7 +66,7 @@ fn a_backlog_of_quick_keys_stays_in_the_log_and_one_of_slow_keys_is_searched() {
             let mut wider = rig.dispatcher.settings().clone();
             wider.concurrency = Some(33);
             rig.rest();
-            rig.dispatcher.configure(wider, Mode::Push);
+            rig.dispatcher.configure(rig.now, wider, Mode::Push);
             pushes.extend(std::iter::from_fn(|| rig.push().pop()));
         }
         assert_eq!(rig.vitals().feeds[0].deepest_key.as_ref().unwrap().events > 200, is_searched);

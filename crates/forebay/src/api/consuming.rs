@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use forebay_core::dispatcher::Outcome;
 use forebay_core::settings::show_duration;
+use tokio::sync::oneshot;
 
 use super::{check_count, check_limit};
 use crate::subscription::Subscription;
@@ -19,6 +20,10 @@ impl Forebay {
 
     /// As [`handle`](Self::handle), for a handler with limits or retries of its own.
     pub async fn handle_with(&self, subscription: &str, options: HandlerOptions, handler: impl Handler) -> Result<()> {
+        options.check()?;
+        if let Some(topic) = options.retry.iter().find_map(|retry| retry.dead_letter_topic.as_deref()) {
+            self.engine.check_dead_letter_topic(subscription, topic)?;
+        }
         let consumer = Consumer::new(handler, options);
         self.engine.known_subscription(subscription)?.ask(|reply| Message::AddConsumer(consumer, reply)).await?
     }
@@ -37,9 +42,15 @@ impl Forebay {
         // The events are chosen while the acks are being synced; neither is answered before both are done.
         let acking =
             async { if has_acks { settle(&subscription, acks, Outcome::Success).await.map(drop) } else { Ok(()) } };
-        let mut departure = Departure(Some(&subscription));
-        let ((), pulled) = tokio::try_join!(biased; acking, subscription.ask(|reply| Message::Pull(pull, reply)))?;
-        departure.0 = None;
+        let mut departure = Departure { subscription: &subscription, leased: Some(Vec::new()) };
+        let pulling = async {
+            let pulled = subscription.ask(|reply| Message::Pull(pull, reply)).await?;
+            let unanswered = pulled.iter().flatten().filter(|_| has_acks);
+            departure.leased = Some(unanswered.map(|delivery| delivery.receipt).collect());
+            Ok(pulled)
+        };
+        let ((), pulled) = tokio::try_join!(biased; acking, pulling)?;
+        departure.leased = None;
         match pulled {
             // The acks were stored, and an error would say that they may not have been.
             Err(Error::Unavailable(_)) if has_acks => Ok(Vec::new()),
@@ -82,13 +93,18 @@ fn check_lease(lease: Option<Duration>) -> Result<()> {
     }
 }
 
-/// Tells the worker when a pull's caller has gone, since its consumer counts as present while the pull waits.
-struct Departure<'a>(Option<&'a Subscription>);
+/// Tells the worker when a pull's caller has gone: its consumer counts as present while the pull waits, and what was
+/// leased for it must go back.
+struct Departure<'a> {
+    subscription: &'a Subscription,
+    /// `None` once the pull has answered.
+    leased: Option<Vec<Receipt>>,
+}
 
 impl Drop for Departure<'_> {
     fn drop(&mut self) {
-        if let Some(subscription) = self.0 {
-            subscription.tell(Message::Review);
+        if let Some(receipts) = self.leased.take() {
+            self.subscription.tell(Message::Settle(receipts, Outcome::Untried, oneshot::channel().0));
         }
     }
 }

@@ -1,13 +1,13 @@
 //! Publishing: the limits, the schema, the blocking bounds, and then the back end.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use forebay_core::capability::Capability;
 use forebay_core::dispatcher::{Admission, Size};
 use forebay_core::event::{ATTRIBUTE_BYTES_MAX, ATTRIBUTES_MAX, BATCH_BYTES_MAX, BATCH_EVENTS_MAX, KEY_BYTES_MAX};
-use forebay_core::feed::DeadLetter;
+use forebay_core::feed::{DeadLetter, Forward};
 use forebay_core::names::check_name;
 use forebay_core::settings::{EngineSettings, show_duration, show_size};
 use tokio::time::{Instant, timeout_at};
@@ -186,26 +186,36 @@ impl Engine {
     }
 
     /// Publishes dead letters to their topics, trying for as long as it takes: the originals are let go after this.
+    /// Returns those that their topic can never take.
     pub(crate) async fn forward_dead_letters(
         engine: &Weak<Self>,
         subscription: &str,
-        letters: Vec<(String, DeadLetter)>,
-    ) -> Result<()> {
-        let mut by_topic: BTreeMap<String, Vec<DeadLetter>> = BTreeMap::new();
-        letters.into_iter().for_each(|(topic, letter)| by_topic.entry(topic).or_default().push(letter));
-        for (topic, letters) in by_topic {
-            let events: Vec<_> = letters.iter().map(|letter| forwarded(subscription, letter)).collect();
-            loop {
-                let engine = engine.upgrade().ok_or_else(|| Error::Unavailable("Forebay has stopped".into()))?;
-                match engine.publish_own(&topic, events.clone()).await {
-                    Ok(()) => break,
-                    Err(error) => tracing::warn!(subscription, topic, "cannot publish dead letters yet: {error}"),
+        forwards: Vec<Forward>,
+    ) -> Result<Vec<Forward>> {
+        let mut batches: VecDeque<&[Forward]> = forwards.chunk_by(|one, next| one.topic == next.topic).collect();
+        let mut refused = Vec::new();
+        while let Some(batch) = batches.pop_front() {
+            let engine = engine.upgrade().ok_or_else(|| Error::Unavailable("Forebay has stopped".into()))?;
+            let topic = &batch[0].topic;
+            let events = batch.iter().map(|forward| forwarded(subscription, &forward.letter)).collect();
+            match (engine.publish_own(topic, events).await, batch) {
+                (Ok(()), _) => {}
+                (Err(error @ (Error::Refused(_) | Error::TooLarge(_))), [forward]) => {
+                    let id = &*forward.letter.event.id;
+                    tracing::warn!(subscription, topic, id, "keeping a dead letter that its topic refuses: {error}");
+                    refused.push(forward.clone());
                 }
-                drop(engine);
-                tokio::time::sleep(RETRY_GAP).await;
+                // A broker that fails a batch does not say which event it minds.
+                (Err(_), [_, _, ..]) => batch.chunks(1).rev().for_each(|single| batches.push_front(single)),
+                (Err(error), _) => {
+                    tracing::warn!(subscription, topic, "cannot publish dead letters yet: {error}");
+                    batches.push_front(batch);
+                    drop(engine);
+                    tokio::time::sleep(RETRY_GAP).await;
+                }
             }
         }
-        Ok(())
+        Ok(refused)
     }
 }
 

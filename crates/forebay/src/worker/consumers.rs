@@ -103,12 +103,12 @@ impl From<Failure> for Outcome {
 }
 
 impl Worker {
-    pub(super) fn add_consumer(&mut self, dispatcher: &mut Dispatcher, consumer: Consumer) -> Result<()> {
+    pub(super) fn add_consumer(&mut self, now: Timestamp, dispatcher: &mut Dispatcher, consumer: Consumer) -> Result<()> {
         if self.consumers.target.is_some() {
             return Err(self.conflict("pushes to its target, so it takes no handler"));
         }
         self.consumers.handlers.push(consumer);
-        dispatcher.configure(self.plan.definition.settings().clone(), Mode::Handler);
+        dispatcher.configure(now, self.plan.definition.settings().clone(), Mode::Handler);
         Ok(())
     }
 

@@ -11,10 +11,10 @@ use futures_util::FutureExt;
 
 use super::links::Done;
 use super::{Reply, Worker};
-use crate::Result;
 use crate::records::Kept;
 use crate::subscription::Desk;
 use crate::topic::RETRY_GAP;
+use crate::{Error, Result};
 
 /// A crash forgets at most this much of an absence.
 const AWAY_STEP: Duration = Duration::from_secs(30);
@@ -53,6 +53,23 @@ impl Keeper {
 }
 
 impl Worker {
+    pub(super) fn set_paused(
+        &mut self,
+        now: Timestamp,
+        dispatcher: &mut Dispatcher,
+        paused: bool,
+        reply: Reply<Result<()>>,
+    ) {
+        // What the broker has stored comes back with the lease, and would undo this.
+        if let Some(backend) = self.plan.brokers().find(|backend| !self.leases.contains_key(backend)) {
+            let name = &self.shared.name;
+            let why = format!("this server does not hold the subscription {name} at {backend} now; try again");
+            return drop(reply.send(Err(Error::Unavailable(why))));
+        }
+        if paused { dispatcher.pause() } else { dispatcher.resume(now) }
+        self.keeper.request(reply);
+    }
+
     pub(super) fn keep_control(&mut self, now: Timestamp, dispatcher: &Dispatcher) {
         let keeper = &mut self.keeper;
         if keeper.is_saving {
@@ -62,7 +79,7 @@ impl Worker {
         let absence_matters = settings.expire_after.is_some() || settings.resume == Resume::Latest;
         let control = dispatcher.control(now);
         let away = if absence_matters { control.away } else { Duration::ZERO };
-        let control = Control { away, orphaned: false, ..control };
+        let control = Control { away, ..control };
         keeper.check_at = absence_matters.then_some(now + AWAY_STEP);
 
         let saved = keeper.saved;
@@ -113,7 +130,7 @@ impl Worker {
             desk.dispatcher.adopt(control);
             self.keeper.saved = control;
         } else {
-            // The broker knows of no pause, so one made while it was out of reach is still to store there.
+            // The broker knows of no pause, so one made before the subscription came to it is still to store there.
             self.keeper.saved = Control::default();
         }
         self.leases.insert(backend, lease);

@@ -153,11 +153,11 @@ impl Worker {
     }
 
     /// Makes the links match the plan.
-    pub(super) fn relink(&mut self, desk: &mut Desk, must_resort: bool) {
+    pub(super) fn relink(&mut self, desk: &mut Desk, must_reattach: bool) {
         for topic in self.plan.all_topics() {
             match self.links.iter_mut().find(|link| link.topic.name == topic.name) {
                 Some(link) if Arc::ptr_eq(&link.topic, topic) => {}
-                Some(link) => (link.topic, link.is_outdated) = (topic.clone(), true),
+                Some(link) => (link.topic, link.backend, link.is_outdated) = (topic.clone(), topic.backend_name(), true),
                 None => {
                     desk.dispatcher.add_feed(&topic.name);
                     desk.extents.push(None);
@@ -167,7 +167,7 @@ impl Worker {
         }
         for (id, link) in self.links.iter_mut().enumerate() {
             let is_former = !self.plan.topics.iter().any(|topic| topic.name == link.topic.name);
-            link.is_outdated |= std::mem::replace(&mut link.is_former, is_former) != is_former || must_resort;
+            link.is_outdated |= std::mem::replace(&mut link.is_former, is_former) != is_former || must_reattach;
             // At a broker, the place of a subscription that has left stays as it is, and out of the ledger.
             desk.dispatcher.set_hidden(id, is_former && !link.topic.is_embedded());
         }
@@ -358,10 +358,11 @@ async fn exchange(
     if !request.forwards.is_empty() {
         let forwarding = Box::pin(Engine::forward_dead_letters(engine, name, std::mem::take(&mut request.forwards)));
         let patience = Box::pin(closing.cancelled().then(|()| tokio::time::sleep(FORWARD_PATIENCE)));
-        tokio::select! {
-            forwarded = forwarding => forwarded?,
+        let refused = tokio::select! {
+            refused = forwarding => refused?,
             () = patience => return Err(Error::Unavailable("dead letters could not be published in time".into())),
-        }
+        };
+        refused.into_iter().for_each(|forward| request.keep_unforwarded(forward));
     }
     Ok(feed.exchange(request).await?)
 }

@@ -37,7 +37,7 @@ pub(crate) type Reply<T> = oneshot::Sender<T>;
 
 pub(crate) enum Message {
     Plan(Arc<Plan>),
-    /// Something outside has changed: a topic's facts, or a pull's caller has gone.
+    /// A topic's facts have changed.
     Review,
     AddConsumer(Consumer, Reply<Result<()>>),
     Pull(Pull, Reply<Result<Vec<Delivery>>>),
@@ -131,7 +131,7 @@ impl Worker {
             idle_waiters: Vec::new(),
             steady_waiters: Vec::new(),
         };
-        worker.follow(&mut shared.desk.lock(), plan);
+        worker.follow(clock::now(), &mut shared.desk.lock(), plan);
         worker
     }
 
@@ -210,20 +210,13 @@ impl Worker {
     fn handle(&mut self, now: Timestamp, desk: &mut Desk, message: Message) {
         let dispatcher = &mut desk.dispatcher;
         match message {
-            Message::Plan(plan) => self.follow(desk, plan),
+            Message::Plan(plan) => self.follow(now, desk, plan),
             Message::Review => self.review_topics(dispatcher),
-            Message::AddConsumer(consumer, reply) => drop(reply.send(self.add_consumer(dispatcher, consumer))),
+            Message::AddConsumer(consumer, reply) => drop(reply.send(self.add_consumer(now, dispatcher, consumer))),
             Message::Pull(pull, reply) => self.accept_pull(now, dispatcher, pull, reply),
             Message::Settle(receipts, outcome, reply) => self.settle(now, dispatcher, &receipts, &outcome, reply),
             Message::Extend(receipts, lease, reply) => drop(reply.send(self.extend(now, dispatcher, &receipts, lease))),
-            Message::Pause(paused, reply) => {
-                if paused {
-                    dispatcher.pause()
-                } else {
-                    dispatcher.resume(now)
-                }
-                self.keeper.request(reply);
-            }
+            Message::Pause(paused, reply) => self.set_paused(now, dispatcher, paused, reply),
             Message::SaveControl(reply) => self.keeper.request(reply),
             Message::Seek { topic, to, reply } => {
                 dispatcher.forgive_absence();
@@ -254,12 +247,15 @@ impl Worker {
         }
     }
 
-    fn follow(&mut self, desk: &mut Desk, plan: Arc<Plan>) {
-        self.plan = plan.clone();
+    fn follow(&mut self, now: Timestamp, desk: &mut Desk, plan: Arc<Plan>) {
+        let before = std::mem::replace(&mut self.plan, plan.clone());
+        let (old, new) = (before.definition.settings(), plan.definition.settings());
         self.consumers.set_target(plan.definition.target.clone());
-        let must_resort = desk.dispatcher.configure(plan.definition.settings().clone(), self.consumers.mode());
+        let must_resort = desk.dispatcher.configure(now, new.clone(), self.consumers.mode());
         desk.dispatcher.set_orphaned(plan.definition.source == Source::Orphan);
-        self.relink(desk, must_resort);
+        // A feed may be waiting to publish to the old dead-letter topic.
+        let is_rewired = old.group != new.group || old.retry.dead_letter_topic != new.retry.dead_letter_topic;
+        self.relink(desk, must_resort || is_rewired);
     }
 
     fn answer_waiters(&mut self, dispatcher: &mut Dispatcher) {
