@@ -27,9 +27,9 @@ impl TlsFiles {
             if !is_secure {
                 return Err(Invalid(format!("{option} needs a url that begins {scheme}://")));
             }
-            std::fs::read_to_string(path)
-                .map(Some)
-                .map_err(|error| Invalid(format!("cannot read {option} {path}: {error}")))
+            // The value is not quoted, since someone may have put the key itself there.
+            let unreadable = |error| Invalid(format!("cannot read the file that {option} names: {error}"));
+            std::fs::read_to_string(path).map(Some).map_err(unreadable)
         };
         let identity = match (read("tls_cert")?, read("tls_key")?) {
             (Some(certificate), Some(key)) => Some((certificate, key)),

@@ -1,5 +1,6 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use forebay_core::diagnosis::TopicState;
@@ -36,6 +37,13 @@ pub struct TopicSpec {
     /// The keys that the user wrote, there or in `[defaults.topic]`.
     pub stated_keys: BTreeSet<String>,
     pub create: bool,
+}
+
+impl TopicSpec {
+    /// The deadline to apply. Defaults never shorten the life of events in a topic that someone else created.
+    pub fn retention(&self, created_by_us: bool) -> Option<Duration> {
+        self.settings.retention.filter(|_| created_by_us || self.own_keys.contains("retention"))
+    }
 }
 
 /// A slice of a longer list.

@@ -88,14 +88,14 @@ const REDIS_OPTIONS: &[BackendOption] = &[
     BackendOption::text("username", "The ACL user to log in as, in place of the URL's."),
     BackendOption::text("password", "The password, in place of the URL's. It needs no escaping here."),
     BackendOption::path("tls_ca", "A PEM file of certificate authorities to trust, in place of the system's."),
-    BackendOption::path("tls_cert", "The client's certificate, as PEM."),
-    BackendOption::path("tls_key", "The client's private key, as PEM."),
+    BackendOption::path("tls_cert", "A PEM file of the client's certificate."),
+    BackendOption::path("tls_key", "A PEM file of the client's private key."),
 ];
 
 const RABBITMQ_OPTIONS: &[BackendOption] = &[
     BackendOption::path("tls_ca", "A PEM file of certificate authorities to trust, beside the system's."),
-    BackendOption::path("tls_cert", "The client's certificate, as PEM."),
-    BackendOption::path("tls_key", "The client's private key, as PEM."),
+    BackendOption::path("tls_cert", "A PEM file of the client's certificate."),
+    BackendOption::path("tls_key", "A PEM file of the client's private key."),
     BackendOption::text("consumer_timeout", "The broker's setting of that name, if it is not `\"30m\"`."),
 ];
 
@@ -106,8 +106,8 @@ const KAFKA_OPTIONS: &[BackendOption] = &[
     BackendOption::text("sasl.username", "The name to log in with."),
     BackendOption::text("sasl.password", "Its password."),
     BackendOption::path("ssl.ca.location", "A PEM file of certificate authorities to trust."),
-    BackendOption::path("ssl.certificate.location", "The client's certificate, as PEM."),
-    BackendOption::path("ssl.key.location", "The client's private key, as PEM."),
+    BackendOption::path("ssl.certificate.location", "A PEM file of the client's certificate."),
+    BackendOption::path("ssl.key.location", "A PEM file of the client's private key."),
 ];
 
 impl BackendKind {

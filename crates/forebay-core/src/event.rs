@@ -69,6 +69,7 @@ impl NewEvent {
     }
 
     /// The event as a back end holds it once it has an id.
+    #[doc(hidden)]
     pub fn stored(self, id: EventId, partition: u32, published_at: Timestamp) -> Event {
         Event {
             id,

@@ -115,6 +115,7 @@ pub struct Backlog {
 }
 
 impl Ledger {
+    #[doc(hidden)]
     pub fn new(tally: Tally, backlog: Backlog, exact: bool) -> Self {
         let Tally { acked, filtered, skipped, discarded, lost, dead } = tally;
         let Backlog { pending, delayed, lag } = backlog;

@@ -48,6 +48,7 @@ impl Default for RetryPolicy {
 
 impl RetryPolicy {
     /// The wait after `attempts` spent attempts. `random` is uniform in 0..1.
+    #[doc(hidden)]
     pub fn wait(&self, attempts: u32, random: f64) -> Duration {
         let n = f64::from(attempts.max(1));
         // Past 2^100 any base is beyond the cap, and infinity times a base of zero has no value.

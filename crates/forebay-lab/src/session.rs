@@ -179,7 +179,10 @@ fn scaled(value: &Value, factor: f64) -> Option<Value> {
     match value {
         Value::Number(whole) if !whole.is_f64() => Some(command::number((whole.as_f64()? * factor).ceil())),
         Value::Number(amount) => Some(command::number(amount.as_f64()? * factor)),
-        _ => Some(show_duration(parse_duration(value.as_str()?).ok()?.mul_f64(factor)).into()),
+        _ => {
+            let seconds = parse_duration(value.as_str()?).ok()?.as_secs_f64() * factor;
+            Some(show_duration(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)).into())
+        }
     }
 }
 

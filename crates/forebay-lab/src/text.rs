@@ -47,11 +47,7 @@ pub(crate) fn settings(scenario: &Scenario) -> String {
 
 pub(crate) fn findings(outcome: &Outcome) -> String {
     let each = outcome.findings.iter().map(|RunFinding { finding, raised_seconds, cleared_seconds }| {
-        let severity = match finding.severity {
-            Severity::Info => "info",
-            Severity::Warning => "warning",
-            Severity::Critical => "critical",
-        };
+        let severity = finding.severity.as_str();
         let until = cleared_seconds.map(|at| format!(", cleared at {}", clock(at))).unwrap_or_default();
         let heading = format!("{} {} on {} ({severity}{until})", clock(*raised_seconds), finding.code, finding.subject);
         format!("{heading}\n  what  {}\n  why   {}\n  fix   {}", finding.what, finding.why, finding.fix)

@@ -8,7 +8,9 @@ use forebay_backend::embedded::Record;
 use forebay_core::capability::Capability;
 use forebay_core::dispatcher::Control;
 use forebay_core::names::check_name;
-use forebay_core::settings::{Config, CreateTopics, EMBEDDED, Resolved, SettingError, Table, check_dead_letter_loop, sharing_errors};
+use forebay_core::settings::{
+    Config, CreateTopics, EMBEDDED, Resolved, SettingError, Table, check_dead_letter_loop, sharing_errors,
+};
 use forebay_core::trim::event_cap;
 use futures_util::future::{join_all, try_join_all};
 
@@ -317,7 +319,8 @@ impl Engine {
                 self.spawn(topic.clone().keep_preparing());
             }
             if topic.facts_have_changed() {
-                let concerned = subscriptions.iter().filter(|(plan, _)| plan.all_topics().any(|each| each.name == topic.name));
+                let concerned =
+                    subscriptions.iter().filter(|(plan, _)| plan.all_topics().any(|each| each.name == topic.name));
                 concerned.for_each(|(_, subscription)| subscription.tell(Message::Review));
             }
         }

@@ -32,12 +32,14 @@ pub enum Error {
     Settings(Vec<SettingError>),
     /// A subscription's `max_backlog` held the publish for all of `publish_timeout`.
     #[error("the backlog of the subscription {subscription} is full, and its overflow setting is \"block\"")]
+    #[non_exhaustive]
     Blocked { subscription: String, retry_after: Duration },
     /// There is no room on the disk or at the broker; nothing was stored.
     #[error("{0}")]
     Full(String),
     /// Another server owns the subscription: ask the one at `url`.
     #[error("the server at {url} owns the subscription {subscription}")]
+    #[non_exhaustive]
     Elsewhere { subscription: String, url: String },
     /// A broker did not answer, or Forebay is stopping. The outcome of a write is unknown.
     #[error("{0}")]

@@ -23,6 +23,9 @@
 //! ```
 //!
 //! Settings have the keys of `forebay.toml`. The cargo features `redis`, `rabbitmq` and `kafka` add those back ends.
+//!
+//! What these pages show keeps working in every later release. Hidden items, and the crates `forebay-core` and
+//! `forebay-backend`, serve Forebay's own server and may change.
 
 mod api;
 mod catalog;
@@ -46,14 +49,19 @@ pub mod wire;
 mod worker;
 
 pub use api::Forebay;
+pub use bytes::Bytes;
+pub use compact_str::CompactString;
 pub use error::{Error, Result};
 pub use forebay_backend::{Browse, Page};
+pub use forebay_core::capability::BackendKind;
 pub use forebay_core::diagnosis::{Finding, Severity, SubscriptionStatus, TopicStatus};
 pub use forebay_core::event::{Attributes, Event, EventId, NewEvent, Published};
 pub use forebay_core::feed::SeekTo;
 pub use forebay_core::ledger::{Ledger, Loss, LossReason};
 pub use forebay_core::retry::{Backoff, DeadLetterPolicy, RetryPolicy};
-pub use forebay_core::settings::{BackendSettings, Config, Mode, SettingError, Table};
+pub use forebay_core::settings::{
+    BackendSettings, Config, CreateTopics, EngineSettings, Mode, Secret, SettingError, Table,
+};
 pub use forebay_core::time::Timestamp;
 pub use forebay_core::vitals::{CircuitState, State};
 pub use handler::{Failure, Handler, HandlerOptions};

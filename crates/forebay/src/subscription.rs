@@ -19,7 +19,7 @@ use crate::definition::{Source, SubscriptionDefinition};
 use crate::engine::Engine;
 use crate::ownership::Holds;
 use crate::records::SubscriptionRecord;
-use crate::topic::Topic;
+use crate::topic::{BROKER_WAIT, Topic};
 use crate::worker::{Message, Worker};
 use crate::{Error, Result};
 
@@ -168,6 +168,14 @@ impl Subscription {
 
     pub fn unsuspend(&self, topic: Option<Arc<str>>) {
         self.tell(Message::Suspend { topic, suspended: false });
+    }
+
+    /// Waits, though not for long, until each of its brokers has answered a claim.
+    pub async fn claimed(&self) {
+        let (plan, until) = (self.plan(), tokio::time::Instant::now() + BROKER_WAIT);
+        while !self.holds.lock().are_known(plan.brokers()) && tokio::time::Instant::now() < until {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
     }
 
     /// Waits until each feed, or each on the embedded store, is as it should be or has failed to attach.

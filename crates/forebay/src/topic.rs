@@ -19,6 +19,8 @@ use crate::{Error, Result};
 
 /// How often a broker that is down, or lacks a topic, is asked again.
 pub(crate) const RETRY_GAP: Duration = Duration::from_secs(1);
+/// How long a call waits for a broker that has yet to answer for the first time.
+pub(crate) const BROKER_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default)]
 pub(crate) struct Subscribers {

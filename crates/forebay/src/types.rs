@@ -96,6 +96,7 @@ impl Pull {
 
 /// How many of a call's receipts were good.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Settled {
     pub accepted: usize,
     pub stale: usize,

@@ -19,7 +19,7 @@ use crate::sqlite::blocking;
 use crate::{Attached, Error, Feed, Page, Result};
 
 /// Makes a feed of an adapter's source. Its shelf, once it needs one, is a nameless file in `scratch`.
-pub async fn attach(_topic: &str, scratch: &Path, parts: SourceParts) -> Result<Attached> {
+pub async fn attach(scratch: &Path, parts: SourceParts) -> Result<Attached> {
     let SourceParts { source, level } = parts;
     let cursor = Mark { seq: 1, bytes: 0 };
     let (extent, receiver) = watch::channel(Extent::default());

@@ -14,9 +14,10 @@ use std::sync::Arc;
 
 pub use feed::attach;
 use forebay_core::settings::BackendSettings;
+use forebay_core::time::Timestamp;
 pub use source::*;
 
-use crate::{Backend, Error, Result};
+use crate::{Backend, Error, Lease, Result, clock};
 
 /// What every adapter is built from.
 #[derive(Clone, Debug)]
@@ -41,5 +42,35 @@ pub fn connect(spec: BrokerSpec) -> Result<Arc<dyn Backend>> {
         forebay_core::capability::BackendKind::Kafka => Ok(Arc::new(crate::kafka::Kafka::connect(spec)?)),
 
         kind => Err(Error::Unsupported(format!("this build of Forebay leaves out the {kind:?} back end"))),
+    }
+}
+
+/// Fails once this server may no longer act for the subscription.
+pub fn check_lease(lease: Option<&dyn Lease>) -> Result<()> {
+    if lease.is_none_or(Lease::is_valid) { Ok(()) } else { Err(Error::Fenced) }
+}
+
+/// A producer's time before this one, in 2001, is a counter or in another unit, and must make no event old.
+pub const TIMES_FROM_MILLIS: i64 = 1_000_000_000_000;
+
+/// When another program's message was published, going by its own word where that can be true.
+pub fn producers_time(millis: Option<i64>) -> Timestamp {
+    millis
+        .filter(|millis| *millis >= TIMES_FROM_MILLIS)
+        .map_or(Timestamp::MAX, Timestamp::from_millis)
+        .min(clock::now())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_that_cannot_be_true_makes_an_event_neither_old_nor_early() {
+        for wrong in [None, Some(-1), Some(0), Some(1_700_000_000), Some(1_700_000_000_000_000), Some(i64::MAX)] {
+            let (before, at) = (clock::now(), producers_time(wrong));
+            assert!(before <= at && at <= clock::now(), "{wrong:?}");
+        }
+        assert_eq!(producers_time(Some(1_700_000_000_000)).as_millis(), 1_700_000_000_000);
     }
 }

@@ -56,6 +56,16 @@ impl Account {
         losses.into_iter().for_each(|loss| self.losses.record(loss));
     }
 
+    /// Dead letters have gone back to the backlog.
+    pub fn redrive(&mut self, count: u64) {
+        self.tally.dead = self.tally.dead.saturating_sub(count);
+    }
+
+    pub fn purge(&mut self, count: u64) {
+        self.redrive(count);
+        self.tally.count(Fate::Discarded, count);
+    }
+
     /// Counts events that the broker removed before they were handed over.
     pub fn lose(&mut self, loss: Loss) {
         self.tally.count(Fate::Lost(loss.reason), loss.count);
@@ -64,11 +74,9 @@ impl Account {
 }
 
 /// What waits at the broker. The adapter keeps this current from a background task, and lowers it within
-/// [`Source::take`], so that `taken + waiting` does not move when events are handed over.
+/// [`Source::take`], so that no event is counted both here and as handed over.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Level {
-    /// Events that [`Source::take`] has handed over so far.
-    pub taken: u64,
     /// Unfinished events not yet handed over, in the adapter's buffer or at the broker.
     pub waiting: u64,
     /// Of those, how many [`Source::take`] would return now; 1 will do for "some".

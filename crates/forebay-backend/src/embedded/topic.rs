@@ -90,6 +90,7 @@ impl Topic for EmbeddedTopic {
             bytes: head.bytes(),
             last_published_at: (published > 0).then_some(head.last_at),
             drift: drift.into_iter().collect(),
+            missing: false,
         }
     }
 

@@ -11,13 +11,12 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
 use forebay_core::event::{Event, EventId, NewEvent};
-use forebay_core::time::Timestamp;
 use rdkafka::Message;
 use rdkafka::message::{BorrowedMessage, Header, OwnedHeaders};
 
 use super::ffi;
 use super::writer::Outgoing;
-use crate::clock;
+use crate::broker::producers_time;
 
 const CONTENT_TYPE: &str = "content-type";
 /// The value was null.
@@ -53,13 +52,10 @@ impl Address {
     }
 }
 
-pub(super) fn time_of(message: &impl Message) -> Timestamp {
-    message.timestamp().to_millis().map_or_else(clock::now, Timestamp::from_millis)
-}
-
 pub(super) fn event(message: &BorrowedMessage<'_>, incarnation: u32) -> Event {
     let id = Address { incarnation, partition: message.partition(), offset: message.offset() }.id();
-    content(message, ffi::headers(message)).stored(id, message.partition().unsigned_abs(), time_of(message))
+    let published_at = producers_time(message.timestamp().to_millis());
+    content(message, ffi::headers(message)).stored(id, message.partition().unsigned_abs(), published_at)
 }
 
 pub(super) fn content<'a>(message: &impl Message, headers: impl Iterator<Item = (Cow<'a, str>, &'a [u8])>) -> NewEvent {

@@ -12,6 +12,7 @@ use lapin::BasicProperties;
 use lapin::message::Delivery;
 use lapin::types::{AMQPValue, FieldTable, ShortString, is_sendable_short_string};
 
+use crate::broker::producers_time;
 use crate::{Error, Result, clock};
 
 const KEY: &str = "forebay-key";
@@ -242,7 +243,8 @@ impl Incoming {
         let redriven_at = time(properties, REDRIVEN);
         let stamp = time(properties, BURIED).or(redriven_at).or(published_at);
         let returns = number(properties, DELIVERY_COUNT).unwrap_or(0);
-        let published_at = published_at.unwrap_or_else(|| producers_time(properties));
+        let millis = properties.timestamp().and_then(|seconds| i64::try_from(seconds).ok()?.checked_mul(1000));
+        let published_at = published_at.unwrap_or_else(|| producers_time(millis));
 
         let mut event = NewEvent::new(delivery.data);
         event.content_type = delivery.properties.content_type().as_ref().map(|text| text.as_str().into());
@@ -250,13 +252,6 @@ impl Incoming {
         event.attributes = attributes;
         Self { tag: delivery.delivery_tag, event: event.stored(id, 0, published_at), redriven_at, stamp, returns }
     }
-}
-
-/// A `timestamp` that cannot be seconds since 1970 gives way to the time of arrival, so that it expires no event.
-fn producers_time(properties: &BasicProperties) -> Timestamp {
-    const YEAR_2001: u64 = 1_000_000_000;
-    let seconds = properties.timestamp().filter(|seconds| *seconds >= YEAR_2001).and_then(|n| i64::try_from(n).ok());
-    seconds.map_or(Timestamp::MAX, |seconds| Timestamp::from_millis(seconds.saturating_mul(1000))).min(clock::now())
 }
 
 /// A delivery from a dead-letter queue, with its place there.
@@ -312,7 +307,7 @@ mod tests {
     fn a_timestamp_that_is_not_seconds_since_1970_makes_no_event_old() {
         for wrong in [0, 86_400, 1_700_000_000_000, u64::MAX] {
             let before = clock::now();
-            let at = producers_time(&BasicProperties::default().with_timestamp(wrong));
+            let at = Incoming::new(delivery(BasicProperties::default().with_timestamp(wrong), b"")).event.published_at;
             assert!(before <= at && at <= clock::now(), "{wrong}");
         }
     }

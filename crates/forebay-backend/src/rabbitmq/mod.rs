@@ -4,6 +4,7 @@
 //! unfinished event is an unacknowledged delivery, so the broker returns it when its owner dies. What a queue cannot
 //! say (attempts, the account, dead letters, the memo) is kept in queues beside it: see [`layout`].
 
+mod activity;
 mod buffer;
 mod coordinator;
 mod intake;
@@ -14,6 +15,7 @@ mod link;
 mod mend;
 mod message;
 mod publish;
+mod pump;
 mod roster;
 mod scan;
 mod source;

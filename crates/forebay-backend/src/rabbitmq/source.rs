@@ -15,13 +15,14 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 use tokio::task::JoinHandle;
 
+use super::activity::Activity;
 use super::intake::{Intake, Plan};
 use super::journal::Journal;
 use super::letters::Letters;
 use super::link::Answer;
-use super::topic::{Activity, Place};
+use super::topic::Place;
 use super::window::Window;
-use super::{Broker, layout};
+use super::{Broker, layout, pump};
 use crate::broker::{Account, Received, Settlement, Source, SourceParts};
 use crate::{Error, Page, Result, clock};
 
@@ -85,7 +86,7 @@ impl RabbitSource {
         account.tally.dead = dead;
 
         let intake = Intake::open(broker.clone(), plan).await?;
-        let running = intake.clone().run();
+        let running = pump::run(intake.clone());
         let pump = tokio::spawn(async move {
             running.await;
             drop(turn);
@@ -119,9 +120,14 @@ impl RabbitSource {
         self.account.lose(Loss { topic, reason, count, first_id, last_id, at: clock::now() });
     }
 
-    /// If the feed has failed because its queue was deleted, counts what went with it.
     async fn check(&mut self) -> Result<()> {
-        let Err(error) = self.intake.check() else { return Ok(()) };
+        let outcome = self.intake.check();
+        self.explain(outcome).await
+    }
+
+    /// If the feed has failed because its queue was deleted, counts what went with it.
+    async fn explain<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        let Err(error) = outcome else { return outcome };
         let queue = &self.intake.plan.queue;
         if error == Error::Fenced || !matches!(layout::find_queue(&self.broker.consuming, queue).await, Ok(None)) {
             return Err(error);
@@ -210,14 +216,15 @@ impl Source for RabbitSource {
         // The record goes first, so that a crash may count an event twice but never leaves one uncounted. Acks are
         // no more durable than an unconfirmed record, so only attempts and losses are worth waiting for.
         self.record(changed, confirmed).await?;
-        self.intake.check()?;
-        self.intake.finish(finished).await?;
+        let outcome = self.intake.finish(finished).await;
+        self.explain(outcome).await?;
         self.report();
         Ok(())
     }
 
     async fn take(&mut self, max: usize, max_bytes: u64) -> Result<Vec<Received>> {
-        let messages = self.intake.take(max, max_bytes).await?;
+        let outcome = self.intake.take(max, max_bytes).await;
+        let messages = self.explain(outcome).await?;
         self.activity.published_at(messages.last().map(|message| message.event.published_at));
         let received = messages.into_iter().map(|message| {
             let tries = self.inherited.remove(&message.event.id);
@@ -258,7 +265,7 @@ impl Source for RabbitSource {
         let before = self.intake.inspect(Window::unfinished);
         let count = self.letters.redrive(ids, &self.intake.plan.queue).await?;
         self.intake.update(|window| window.expect(before + count));
-        self.account.tally.dead = self.account.tally.dead.saturating_sub(count);
+        self.account.redrive(count);
         self.record(Vec::new(), true).await?;
         Ok(count)
     }
@@ -266,8 +273,7 @@ impl Source for RabbitSource {
     async fn purge(&mut self, ids: Option<Vec<EventId>>) -> Result<u64> {
         self.check().await?;
         let count = self.letters.purge(ids).await?;
-        self.account.tally.dead = self.account.tally.dead.saturating_sub(count);
-        self.account.tally.discarded += count;
+        self.account.purge(count);
         self.record(Vec::new(), true).await?;
         Ok(count)
     }

@@ -9,10 +9,10 @@ use forebay_core::capability::{BackendKind, Capability};
 use forebay_core::diagnosis::{Drift, TopicState};
 use forebay_core::event::{Event, NewEvent, Published};
 use forebay_core::settings::{Durability, Start};
-use forebay_core::time::Timestamp;
 use lapin::types::{ShortString, is_sendable_short_string};
 use parking_lot::Mutex;
 
+use super::activity::Activity;
 use super::intake::{Intake, Plan};
 use super::layout::{self, Kind, Mark};
 use super::link::{ACCESS_REFUSED, Fault, Link, NOT_FOUND, PRECONDITION_FAILED, call};
@@ -35,30 +35,6 @@ pub struct Place {
     pub dead: ShortString,
 }
 
-/// What this server has seen pass through a topic. The broker keeps no such counts.
-#[derive(Default)]
-pub struct Activity(Mutex<Seen>);
-
-#[derive(Clone, Copy, Default)]
-struct Seen {
-    appended: u64,
-    received: u64,
-    last_published_at: Option<Timestamp>,
-}
-
-impl Activity {
-    /// A subscription has received this many events in all.
-    pub fn saw(&self, received: u64) {
-        let mut seen = self.0.lock();
-        seen.received = seen.received.max(received);
-    }
-
-    pub fn published_at(&self, at: Option<Timestamp>) {
-        let mut seen = self.0.lock();
-        seen.last_published_at = seen.last_published_at.max(at);
-    }
-}
-
 #[derive(Default)]
 struct Known {
     drift: Vec<Drift>,
@@ -69,6 +45,8 @@ struct Known {
     intakes: HashMap<String, Weak<Intake>>,
     /// For each subscription, held from attaching until the broker has the attachment's events back.
     turns: HashMap<String, Arc<tokio::sync::Mutex<()>>>,
+    made_by_us: bool,
+    missing: bool,
     deleted: bool,
 }
 
@@ -115,6 +93,7 @@ impl RabbitTopic {
             activity: Arc::default(),
         });
         topic.upkeep().await?;
+        topic.look_for_mark().await?;
         topic.look_for_drift().await?;
         let weak = Arc::downgrade(&topic);
         topic.broker.spawn(async move {
@@ -157,25 +136,30 @@ impl RabbitTopic {
             return Err(Error::TopicMissing(self.name.clone()));
         }
         if self.unclaimed.is_none() {
-            return Ok(layout::ensure_named_queue(link, address, self.named_kind()).await?);
+            layout::ensure_named_queue(link, address, self.named_kind()).await?;
+        } else {
+            match layout::declare_exchange(link, address).await {
+                Ok(()) => self.mark().set(link).await?,
+                Err(fault) if fault.is(PRECONDITION_FAILED) => {}
+                Err(fault) => return Err(fault.into()),
+            }
         }
-        match layout::declare_exchange(link, address).await {
-            Ok(()) => Ok(Mark::of_exchange(address).set(link).await?),
-            Err(fault) if fault.is(PRECONDITION_FAILED) => Ok(()),
-            Err(fault) => Err(fault.into()),
-        }
+        self.look_for_mark().await
+    }
+
+    fn mark(&self) -> Mark {
+        if self.unclaimed.is_some() { Mark::of_exchange(&self.address) } else { Mark::of_queue(&self.address) }
+    }
+
+    async fn look_for_mark(&self) -> Result<()> {
+        self.known.lock().made_by_us = self.mark().is_set(self.link()).await?;
+        Ok(())
     }
 
     /// Mends what someone else has deleted. Bindings go with their exchange, which another server may have made again.
     async fn upkeep(&self) -> Result<()> {
         let ensured = self.ensure().await;
-        {
-            let drift = &mut self.known.lock().drift;
-            drift.retain(|drift| drift.key != "exists");
-            if let Err(Error::TopicMissing(_)) = ensured {
-                drift.push(Drift { key: "exists".into(), ours: "true".into(), theirs: "false".into() });
-            }
-        }
+        self.known.lock().missing = matches!(ensured, Err(Error::TopicMissing(_)));
         ensured?;
         let Some(unclaimed) = &self.unclaimed else { return Ok(()) };
         let bound = self.known.lock().bound.clone();
@@ -260,18 +244,20 @@ impl RabbitTopic {
 #[async_trait]
 impl Topic for RabbitTopic {
     fn state(&self) -> TopicState {
-        let (known, seen) = (self.known.lock(), *self.activity.0.lock());
+        let (known, seen) = (self.known.lock(), self.activity.seen());
         let intakes = known.intakes.values().filter_map(Weak::upgrade);
         let backlog = |window: &Window| (window.unfinished(), window.level().waiting_bytes);
         let (events, bytes) = intakes.map(|intake| intake.inspect(backlog)).max().unwrap_or((known.ready, 0));
+        let spec = self.spec.lock();
         TopicState {
             partitions: 1,
-            retention: self.spec.lock().settings.retention,
+            retention: spec.retention(known.made_by_us),
             published: seen.appended.max(seen.received).max(events),
             events,
             bytes,
             last_published_at: seen.last_published_at,
             drift: known.drift.clone(),
+            missing: known.missing,
         }
     }
 
@@ -307,8 +293,7 @@ impl Topic for RabbitTopic {
             }
             Err(fault) => return Err(fault.into()),
         }
-        self.activity.0.lock().appended += events.len() as u64;
-        self.activity.published_at(events.last().map(|event| event.published_at));
+        self.activity.appended(&events);
         if self.unclaimed.is_none() {
             self.known.lock().intakes.values().filter_map(Weak::upgrade).for_each(|intake| intake.nudge());
         }
@@ -339,12 +324,20 @@ impl Topic for RabbitTopic {
         let (parts, intake) =
             RabbitSource::open(self.broker.clone(), &self.name, place, plan, turn, self.activity.clone()).await?;
         self.known.lock().intakes.insert(spec.subscription, Arc::downgrade(&intake));
-        broker::attach(&self.name, &self.broker.scratch, parts).await
+        broker::attach(&self.broker.scratch, parts).await
     }
 
     async fn enrol(&self, spec: FeedSpec) -> Result<()> {
         self.ensure().await?;
         let Some(unclaimed) = &self.unclaimed else { return Ok(()) };
+        // A queue that its owner named may have the bindings that Forebay cannot guess.
+        if spec.group.is_none() && self.known.lock().drift.iter().any(|drift| drift.theirs == "direct") {
+            return Err(Error::Invalid(format!(
+                "{} is a direct exchange, from which no binding takes every message; name a queue that is bound to it \
+                 with the subscription's group",
+                self.address
+            )));
+        }
         let queue = self.place(&spec)?.queue;
         match spec.group {
             Some(_) => layout::ensure_named_queue(self.link(), &queue, self.named_kind()).await?,
@@ -381,7 +374,7 @@ impl Topic for RabbitTopic {
 
     async fn delete(&self) -> Result<()> {
         self.known.lock().deleted = true;
-        let (link, mark) = (self.link(), Mark::of_exchange(&self.address));
+        let (link, mark) = (self.link(), self.mark());
         let Some(unclaimed) = &self.unclaimed else {
             return Ok(layout::delete_named_queue(link, &self.address).await?);
         };

@@ -66,7 +66,6 @@ pub struct Window {
     /// When the count at the broker was first seen to be short.
     short_since: Option<Instant>,
     rivals: bool,
-    pub taken: u64,
     /// Messages that left the queue without arriving here, and are yet to be counted as lost.
     pub vanished: u64,
     pub revision: u64,
@@ -91,7 +90,6 @@ impl Window {
             last_arrival: Instant::now(),
             short_since: None,
             rivals: false,
-            taken: 0,
             vanished: 0,
             revision: 0,
         }
@@ -132,7 +130,6 @@ impl Window {
     pub fn level(&self) -> Level {
         let on_demand = self.awaits_demand() && self.is_filling();
         Level {
-            taken: self.taken,
             waiting: (self.buffer.len() + self.set_aside) as u64 + self.at_broker(),
             readable: if self.gathering { 0 } else { self.buffer.len() as u64 }.max(on_demand.into()),
             waiting_bytes: self.buffer.bytes() + self.at_broker() * self.average_size.unwrap_or(0),
@@ -210,9 +207,7 @@ impl Window {
     }
 
     pub fn take(&mut self, max: usize, max_bytes: u64) -> Result<Vec<Incoming>> {
-        let messages = if self.gathering { Vec::new() } else { self.buffer.take(max, max_bytes)? };
-        self.taken += messages.len() as u64;
-        Ok(messages)
+        if self.gathering { Ok(Vec::new()) } else { self.buffer.take(max, max_bytes) }
     }
 
     /// Unknown tags are left out, since acknowledging one closes the channel.

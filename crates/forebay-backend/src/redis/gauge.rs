@@ -55,7 +55,6 @@ struct End {
 /// The part of a level that is not in the topic's streams.
 #[derive(Clone, Copy, Default)]
 pub struct Nearby {
-    pub taken: u64,
     pub events: u64,
     pub oldest: Option<Timestamp>,
     /// Of the bodies read so far.
@@ -126,11 +125,10 @@ impl Tracker {
     }
 
     fn level(&self) -> Level {
-        let Nearby { taken, events, oldest, mean_size } = self.nearby;
+        let Nearby { events, oldest, mean_size } = self.nearby;
         let in_streams = self.ready.first().map(|(from, _)| from.published());
         let waiting = self.waiting + events;
         Level {
-            taken,
             waiting,
             readable: events + u64::from(in_streams.is_some()),
             waiting_bytes: waiting.saturating_mul(mean_size),

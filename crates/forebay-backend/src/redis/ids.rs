@@ -9,6 +9,7 @@ use forebay_core::time::Timestamp;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::broker::TIMES_FROM_MILLIS;
 use crate::clock;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,8 +19,8 @@ pub struct EntryId {
 }
 
 impl EntryId {
-    /// An id before this one, in 2001, is a producer's own number and no time.
-    pub const TIMES_FROM: Self = Self { time: 1_000_000_000_000, sequence: 0 };
+    /// An id before this one is a producer's own number and no time.
+    pub const TIMES_FROM: Self = Self { time: TIMES_FROM_MILLIS.unsigned_abs(), sequence: 0 };
     const CLOCK_SKEW_MAX: Duration = Duration::from_secs(86_400);
 
     /// The least id of an entry added at or after `time`.

@@ -56,7 +56,7 @@ struct Inner {
 #[derive(Default)]
 struct Slot {
     connection: Option<MultiplexedConnection>,
-    /// Counts the connections made.
+    /// Rises when a connection is made or lost.
     generation: u64,
     closed: bool,
 }
@@ -71,7 +71,7 @@ impl Link {
         Self::new(self.0.client.clone())
     }
 
-    /// Changes whenever the link connects afresh, when it may have reached a server with other data or settings.
+    /// Changes whenever the link breaks or connects afresh, when it may reach a server with other data or settings.
     pub fn generation(&self) -> u64 {
         self.0.slot.lock().generation
     }
@@ -108,7 +108,7 @@ impl Link {
             // After a failover, the same name may lead to the new primary.
             let is_broken = error.is_io_error() || error.is_unrecoverable_error() || error.code() == Some("READONLY");
             if is_broken && used == Some(slot.generation) {
-                slot.connection = None;
+                (slot.connection, slot.generation) = (None, slot.generation + 1);
             }
             self.explain(&error)
         })

@@ -19,7 +19,7 @@ use super::link::from_json;
 use super::topic::RedisTopic;
 use super::watch::Streams;
 use super::{account, scripts};
-use crate::broker::{Account, Received, Settlement, Source, SourceParts};
+use crate::broker::{Account, Received, Settlement, Source, SourceParts, check_lease};
 use crate::{Error, FeedSpec, Lease, PAGE_BYTES_MAX, Page, Result, clock};
 
 /// The events that one call reads, at least and at most.
@@ -54,9 +54,7 @@ pub struct RedisSource {
 impl RedisSource {
     pub async fn attach(topic: RedisTopic, spec: FeedSpec) -> Result<SourceParts> {
         let streams = topic.streams.clone();
-        if spec.lease.as_ref().is_some_and(|lease| !lease.is_valid()) {
-            return Err(Error::Fenced);
-        }
+        check_lease(spec.lease.as_deref())?;
         let (group, mut suffixes) = (Group::owned(&streams, &spec), streams.list().await?);
         let (account, redriven_unread, placed): (Option<String>, u64, Vec<String>) =
             group.enrol(&streams, &spec, &suffixes).await?;
@@ -88,13 +86,9 @@ impl RedisSource {
         &self.topic.streams
     }
 
-    fn check_lease(&self) -> Result<()> {
-        if self.lease.as_ref().is_none_or(|lease| lease.is_valid()) { Ok(()) } else { Err(Error::Fenced) }
-    }
-
     /// A call of a script that saves the account.
     fn fenced(&self, script: &'static Script, mut request: Value) -> Result<ScriptInvocation<'static>> {
-        self.check_lease()?;
+        check_lease(self.lease.as_deref())?;
         if !self.account_is_saved {
             request["account"] = json!(json!(self.account).to_string());
         }
@@ -119,7 +113,6 @@ impl RedisSource {
         let since = |received: &Received| received.redriven_at.unwrap_or(received.event.published_at);
         let read = self.taken + self.buffer.len() as u64;
         Nearby {
-            taken: self.taken,
             events: self.buffer.len() as u64 + self.redriven_unread,
             oldest: self.buffer.front().map(since),
             mean_size: (self.taken_bytes + self.buffered_bytes) / read.max(1),
@@ -222,7 +215,7 @@ fn describe(settlements: &[Settlement]) -> Value {
 impl Source for RedisSource {
     async fn settle(&mut self, settlements: Vec<Settlement>, losses: Vec<Loss>) -> Result<()> {
         if settlements.is_empty() && losses.is_empty() && !self.gauge.has_doubts() {
-            return self.check_lease();
+            return check_lease(self.lease.as_deref());
         }
         self.account_is_saved &= settlements.is_empty() && losses.is_empty();
         self.account.settle(&settlements, losses);

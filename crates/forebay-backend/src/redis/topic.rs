@@ -109,7 +109,7 @@ impl Topic for RedisTopic {
 
     async fn attach(&self, spec: FeedSpec) -> Result<Attached> {
         let source = RedisSource::attach(self.clone(), spec).await?;
-        broker::attach(&self.streams.topic, &self.streams.server.scratch, source).await
+        broker::attach(&self.streams.server.scratch, source).await
     }
 
     async fn enrol(&self, spec: FeedSpec) -> Result<()> {

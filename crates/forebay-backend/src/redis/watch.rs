@@ -92,12 +92,13 @@ impl Streams {
         let drift = shortfall.map(|theirs| Drift { key: "durability".into(), ours: "disk".into(), theirs });
         TopicState {
             partitions: spec.settings.partitions,
-            retention: spec.settings.retention.filter(|_| seen.created_by_us || spec.own_keys.contains("retention")),
+            retention: spec.retention(seen.created_by_us),
             published: measures().map(|measure| measure.added).sum(),
             events: measures().map(|measure| measure.length).sum(),
             bytes: measures().filter(|measure| measure.length > 0).filter_map(|measure| measure.bytes).sum(),
             last_published_at: measures().filter(|measure| measure.added > 0).map(|it| it.last.published()).max(),
             drift: drift.into_iter().collect(),
+            missing: !spec.create && !seen.measures.is_empty() && measures().next().is_none() && seen.listed == 0,
         }
     }
 

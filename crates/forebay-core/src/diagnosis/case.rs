@@ -21,9 +21,7 @@ pub(super) const FAILING_SHARE: f64 = 0.1;
 
 /// Known not to be consuming, whatever its rates were.
 pub(super) fn is_stopped(vitals: &Vitals, settings: &SubscriptionSettings) -> bool {
-    vitals.state != State::Active
-        || vitals.circuit_state != CircuitState::Closed
-        || vitals.away >= settings.absent_after
+    vitals.state != State::Active || vitals.circuit_state != CircuitState::Closed || settings.is_absence(vitals.away)
 }
 
 pub(super) struct Case<'a> {
@@ -51,7 +49,7 @@ impl<'a> Case<'a> {
     }
 
     pub fn is_absent(&self) -> bool {
-        self.vitals.away >= self.settings.absent_after
+        self.settings.is_absence(self.vitals.away)
     }
 
     pub fn is_stopped(&self) -> bool {

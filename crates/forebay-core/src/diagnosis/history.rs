@@ -287,7 +287,7 @@ impl History {
             history.record(clock, feed, intake(&feed.topic), all_in_flight);
         }
         self.effort.record(clock.now, effort_totals(&vitals.counters), clock.window);
-        if vitals.state != State::Active || vitals.away >= view.resolved.settings.absent_after {
+        if vitals.state != State::Active || view.resolved.settings.is_absence(vitals.away) {
             self.active_since = clock.now;
         }
         self.emptied |= vitals.state != State::Waiting && due(&vitals.ledger) == 0;

@@ -46,6 +46,7 @@ pub struct SubscriptionStatus {
     pub declared: bool,
     /// Totals since this server took it up, for metrics.
     #[serde(skip)]
+    #[doc(hidden)]
     pub counters: Counters,
 }
 
@@ -78,6 +79,16 @@ pub enum Severity {
     Critical,
 }
 
+impl Severity {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Info => "info",
+            Self::Warning => "warning",
+            Self::Critical => "critical",
+        }
+    }
+}
+
 /// Something that is wrong, in sentences with this case's numbers.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[non_exhaustive]
@@ -92,6 +103,7 @@ pub struct Finding {
     pub since: Timestamp,
     /// The steps of `fix` that a program can take.
     #[serde(skip)]
+    #[doc(hidden)]
     pub advice: Vec<Advice>,
 }
 

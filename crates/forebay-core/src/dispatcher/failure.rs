@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::delivery::{Flight, Queued};
 use super::track::{CommitPoint, Slot, Stage, Track};
 use super::{Dispatcher, Ticket};
-use crate::feed::{Forward, Place, DeadLetter, Lane, Tries};
+use crate::feed::{DeadLetter, Forward, Lane, Place, Tries};
 use crate::ledger::Fate;
 use crate::order::private_lane;
 use crate::retry::{DeadLetterPolicy, RetryPolicy};

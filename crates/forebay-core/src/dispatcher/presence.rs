@@ -56,7 +56,7 @@ impl Dispatcher {
             return;
         }
         let settings = &self.rules.settings;
-        if settings.resume == Resume::Latest && self.presence.away(now) >= settings.absent_after {
+        if settings.resume == Resume::Latest && settings.is_absence(self.presence.away(now)) {
             self.rules.skip_through = Some(now);
             self.review_deadlines();
         }

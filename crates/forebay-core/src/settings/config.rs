@@ -9,7 +9,7 @@ use super::key::{self, Key, unknown};
 use super::kinds::Kind;
 use super::profiles::{built_in, built_in_names};
 use super::{
-    BackendSettings, CreateTopics, EMBEDDED, EngineSettings, Mode, SubscriptionSettings, TopicSettings,
+    BackendSettings, CreateTopics, Durability, EMBEDDED, EngineSettings, Mode, SubscriptionSettings, TopicSettings,
     check_dead_letter_loop, keys,
 };
 use crate::capability::{BackendKind, Capability};
@@ -291,6 +291,19 @@ fn fit_topic_to_backend(name: &str, topic: &mut Resolved<TopicSettings>, kind: B
             errors.push(topic.blame("topic", name, key, kind.refusal(capability)));
         }
         topic.shown.insert(key.into(), Value::Null);
+    }
+    let is_classic =
+        kind == BackendKind::RabbitMq && topic.settings.durability.is_some_and(|it| it != Durability::Replicated);
+    if is_classic
+        && topic.settings.replication_factor.is_some()
+        && topic.origins.get("replication_factor") == Some(&Origin::Own)
+    {
+        errors.push(topic.blame(
+            "topic",
+            name,
+            "replication_factor",
+            r#"on RabbitMQ this needs durability = "replicated""#.into(),
+        ));
     }
     if let Some(durability) = topic.settings.durability.or(kind.default_durability()) {
         topic.shown.insert("durability".into(), keys::DURABILITY.show(&durability, None));

@@ -6,8 +6,8 @@ use super::config::{Errors, check_table_name, layers_of_profile, stack};
 use super::key::{self, unknown};
 use super::profiles::built_in;
 use super::{
-    Config, EMBEDDED, EngineSettings, Origin, Resolved, SettingError, SubscriptionSettings, Table, TopicSettings, keys,
-    show_duration,
+    Config, EMBEDDED, EngineSettings, Origin, Resolved, SettingError, Start, SubscriptionSettings, Table,
+    TopicSettings, keys, show_duration,
 };
 use crate::capability::Capability;
 use crate::names::{FINDINGS_TOPIC, nearest};
@@ -25,6 +25,13 @@ impl Config {
         topic: &Resolved<TopicSettings>,
     ) -> Result<(), SettingError> {
         let Some(kind) = self.backend_kind(&topic.settings.backend) else { return Ok(()) };
+        let settings = &subscription.settings;
+        let idle = [("group", settings.group.is_some()), ("start", settings.start == Start::Latest)];
+        let is_asked = |(key, is_set): &(&str, bool)| *is_set && subscription.origins.get(*key) == Some(&Origin::Own);
+        if let Some((key, _)) = idle.into_iter().find(is_asked).filter(|_| topic.settings.queue) {
+            let message = format!("{name} reads the queue {topic_name} itself, from its head, so this cannot apply");
+            return Err(subscription.blame("subscription", name, key, message));
+        }
         // A profile is a bundle for any back end, and keeping more history than asked for loses nothing.
         let excused = |key| key == "history" && matches!(subscription.origins.get(key), Some(Origin::Profile(_)));
         let mut needs = Capability::needed_by_subscription(&subscription.settings);

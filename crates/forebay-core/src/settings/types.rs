@@ -208,6 +208,11 @@ pub enum Mode {
 }
 
 impl SubscriptionSettings {
+    /// Whether a consumer that has been away for this long counts as absent.
+    pub fn is_absence(&self, away: Duration) -> bool {
+        away >= self.absent_after
+    }
+
     pub fn concurrency_for(&self, mode: Mode) -> u32 {
         self.concurrency.unwrap_or(if mode == Mode::Pull { 10_000 } else { 32 })
     }

@@ -195,7 +195,7 @@ impl<'a> World<'a> {
             events: end - self.log.first(),
             bytes: self.log.bytes(),
             last_published_at: self.last_published_at,
-            drift: Vec::new(),
+            ..TopicState::default()
         };
         let topic = TopicView {
             name: plan.topic_name.clone(),

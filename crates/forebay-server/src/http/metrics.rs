@@ -80,11 +80,7 @@ pub(super) fn forebay_metrics(snapshot: &Snapshot, encoder: &mut DescriptorEncod
     let up = backends.map(|(name, problem)| ([("backend", name.as_str())], problem.is_none().into()));
     gauges(encoder, "forebay_backend_up", "1 while the back end works.", up)?;
     let findings = snapshot.findings.iter().map(|finding| {
-        let severity = match finding.severity {
-            Severity::Info => "info",
-            Severity::Warning => "warning",
-            Severity::Critical => "critical",
-        };
+        let severity = finding.severity.as_str();
         ([("code", finding.code.as_str()), ("severity", severity), ("subject", &finding.subject)], 1.0)
     });
     gauges(encoder, "forebay_finding", "1 for each finding that is raised.", findings)?;

@@ -1,24 +1,22 @@
 //! Setting and deleting topics and subscriptions while running.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use forebay_backend::FeedSpec;
 use forebay_core::dispatcher::Control;
 use forebay_core::names::check_name;
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use serde_json::Value;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::catalog::Change;
 use crate::definition::{Source, SubscriptionDefinition, TopicDefinition};
 use crate::engine::Engine;
 use crate::records::{Kept, SubscriptionRecord, TopicRecord};
 use crate::subscription::Subscription;
+use crate::topic::BROKER_WAIT;
 use crate::{Applied, Error, Forebay, Result, Table, ownership};
-
-/// How long setting a subscription waits for its brokers. It is set either way, and attaches when they answer.
-const BROKER_WAIT: Duration = Duration::from_secs(5);
 
 /// How new keys meet the old.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -77,17 +75,11 @@ impl Forebay {
         let owned = name.to_owned();
         let putting = move |engine: Arc<Engine>| async move { engine.put_subscription(owned, keys, how).await };
         let applied = self.engine.exclusively(putting).await?;
-        let _ = timeout(BROKER_WAIT, attached_to_brokers(&*self.engine.known_subscription(name)?)).await;
+        // It is set either way, and attaches when its brokers answer.
+        let subscription = self.engine.known_subscription(name)?;
+        let _ = timeout(BROKER_WAIT, subscription.claimed().then(|()| subscription.steady(true))).await;
         Ok(applied)
     }
-}
-
-async fn attached_to_brokers(subscription: &Subscription) {
-    let plan = subscription.plan();
-    while !subscription.holds.lock().are_known(plan.brokers()) {
-        sleep(Duration::from_millis(10)).await;
-    }
-    subscription.steady(true).await;
 }
 
 fn table(old: Option<&Table>, keys: Value, how: Keys) -> Result<Table> {

@@ -17,14 +17,18 @@ use crate::{Browse, Error, Event, Forebay, Page, Result, SeekTo, SubscriptionSta
 impl Forebay {
     /// Stops handing out this subscription's events, until [`resume`](Self::resume), also across restarts.
     pub async fn pause(&self, subscription: &str) -> Result<SubscriptionStatus> {
-        self.engine.subscription(subscription)?.ask(|reply| Message::Pause(true, reply)).await??;
-        self.subscription(subscription)
+        self.set_paused(subscription, true).await
     }
 
     /// Ends a pause or an expiry, and has an open breaker probe at once.
     pub async fn resume(&self, subscription: &str) -> Result<SubscriptionStatus> {
-        self.engine.subscription(subscription)?.ask(|reply| Message::Pause(false, reply)).await??;
-        self.subscription(subscription)
+        self.set_paused(subscription, false).await
+    }
+
+    async fn set_paused(&self, name: &str, paused: bool) -> Result<SubscriptionStatus> {
+        self.engine.known_subscription(name)?.claimed().await;
+        self.engine.subscription(name)?.ask(|reply| Message::Pause(paused, reply)).await??;
+        self.subscription(name)
     }
 
     /// Moves a subscription. A seek to an id moves it on that event's topic alone.

@@ -103,7 +103,12 @@ impl From<Failure> for Outcome {
 }
 
 impl Worker {
-    pub(super) fn add_consumer(&mut self, now: Timestamp, dispatcher: &mut Dispatcher, consumer: Consumer) -> Result<()> {
+    pub(super) fn add_consumer(
+        &mut self,
+        now: Timestamp,
+        dispatcher: &mut Dispatcher,
+        consumer: Consumer,
+    ) -> Result<()> {
         if self.consumers.target.is_some() {
             return Err(self.conflict("pushes to its target, so it takes no handler"));
         }

@@ -66,7 +66,11 @@ impl Worker {
             let why = format!("this server does not hold the subscription {name} at {backend} now; try again");
             return drop(reply.send(Err(Error::Unavailable(why))));
         }
-        if paused { dispatcher.pause() } else { dispatcher.resume(now) }
+        if paused {
+            dispatcher.pause()
+        } else {
+            dispatcher.resume(now)
+        }
         self.keeper.request(reply);
     }
 

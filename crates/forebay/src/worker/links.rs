@@ -157,7 +157,9 @@ impl Worker {
         for topic in self.plan.all_topics() {
             match self.links.iter_mut().find(|link| link.topic.name == topic.name) {
                 Some(link) if Arc::ptr_eq(&link.topic, topic) => {}
-                Some(link) => (link.topic, link.backend, link.is_outdated) = (topic.clone(), topic.backend_name(), true),
+                Some(link) => {
+                    (link.topic, link.backend, link.is_outdated) = (topic.clone(), topic.backend_name(), true)
+                }
                 None => {
                     desk.dispatcher.add_feed(&topic.name);
                     desk.extents.push(None);

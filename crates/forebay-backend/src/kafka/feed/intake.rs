@@ -88,7 +88,6 @@ pub(super) struct Intake {
     pub passed: Passed,
     /// Redriven letters that have yet to be handed over, and when they were redriven.
     pub redriven: (u64, Timestamp),
-    pub taken: u64,
     pub revision: u64,
     pub failure: Option<Error>,
 }
@@ -111,7 +110,6 @@ impl Intake {
             outlook: place.outlook,
             passed: Passed::default(),
             redriven: (place.redriven.len(), place.redriven_at),
-            taken: 0,
             revision: 0,
             failure: None,
         };
@@ -190,7 +188,6 @@ impl Intake {
             self.partitions.iter_mut().filter_map(|it| Some((it.buffer.front()?.1.published_at, &mut it.buffer)));
         let (offset, event) = heads.min_by_key(|(time, _)| *time)?.1.pop_front()?;
         (self.buffered, self.buffered_weight) = (self.buffered - 1, self.buffered_weight - weight(&event));
-        self.taken += 1;
         Some((offset, event))
     }
 
@@ -224,7 +221,6 @@ impl Intake {
         let waiting = unfetched + self.buffered + redriven;
         let heads = self.partitions.iter().filter_map(Partition::oldest);
         Level {
-            taken: self.taken,
             waiting,
             readable: self.buffered + redriven,
             waiting_bytes: self.log.estimated_bytes(waiting),

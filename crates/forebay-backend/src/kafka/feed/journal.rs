@@ -20,7 +20,7 @@ use super::place::{Place, Step};
 use crate::kafka::admin::Blueprint;
 use crate::kafka::cluster::Cluster;
 use crate::kafka::writer::Outgoing;
-use crate::{Error, Lease, Result};
+use crate::{Error, Lease, Result, broker};
 
 pub(in crate::kafka) const TOPIC: &str = "forebay.state";
 /// Part of the format: a feed's journal is in the partition that its name hashes to.
@@ -153,7 +153,7 @@ impl Journal {
     }
 
     fn check_lease(&self) -> Result<()> {
-        if self.lease.as_ref().is_none_or(|lease| lease.is_valid()) { Ok(()) } else { Err(Error::Fenced) }
+        broker::check_lease(self.lease.as_deref())
     }
 
     pub async fn snapshot(&mut self, place: &Place) -> Result<()> {

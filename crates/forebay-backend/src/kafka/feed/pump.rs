@@ -11,7 +11,7 @@ use tokio::sync::watch;
 
 use super::group::Group;
 use super::intake::{Intake, weight};
-use crate::broker::Level;
+use crate::broker::{Level, check_lease};
 use crate::kafka::admin::partition_list;
 use crate::kafka::cluster::plainly;
 use crate::kafka::topic::Log;
@@ -167,7 +167,7 @@ pub(super) async fn keep_committing(
     lease: Option<Arc<dyn Lease>>,
 ) {
     let (mut is_open, mut was_failing) = (true, false);
-    while lease.as_ref().is_none_or(|lease| lease.is_valid()) {
+    while check_lease(lease.as_deref()).is_ok() {
         let offsets = commits.borrow_and_update().clone();
         let outcome = group.commit(offsets).await;
         if let (Err(error), false) = (&outcome, was_failing) {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use forebay_core::event::{Event, EventId};
 use forebay_core::feed::{DeadLetter, Found, SeekTo};
-use forebay_core::ledger::{Fate, Loss};
+use forebay_core::ledger::Loss;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -159,7 +159,6 @@ impl KafkaSource {
     async fn exhume(&mut self, ids: Option<Vec<EventId>>) -> Result<Ranges> {
         let chosen = self.letters.select(self.place.dead.clone(), ids).await?;
         self.place.dead.subtract(&chosen);
-        self.place.account.tally.dead = self.place.account.tally.dead.saturating_sub(chosen.len());
         Ok(chosen)
     }
 
@@ -202,7 +201,7 @@ impl Source for KafkaSource {
             let was_full = !intake.has_room();
             while taken.len() < max && bytes < max_bytes {
                 let next = if let Some((offset, letter)) = redriving.pop_front() {
-                    (intake.taken, intake.redriven.0) = (intake.taken + 1, intake.redriven.0 - 1);
+                    intake.redriven.0 -= 1;
                     received(LETTERS, offset, letter.event)
                 } else if let Some((offset, event)) = intake.pop() {
                     received(event.partition as i32, offset, event)
@@ -273,6 +272,7 @@ impl Source for KafkaSource {
     async fn redrive(&mut self, ids: Option<Vec<EventId>>) -> Result<u64> {
         let chosen = self.exhume(ids).await?;
         if !chosen.is_empty() {
+            self.place.account.redrive(chosen.len());
             self.place.redriven.add(&chosen);
             self.place.redriven_at = clock::now();
             self.place.outlook.backlog += chosen.len();
@@ -286,7 +286,7 @@ impl Source for KafkaSource {
     async fn purge(&mut self, ids: Option<Vec<EventId>>) -> Result<u64> {
         let chosen = self.exhume(ids).await?;
         if !chosen.is_empty() {
-            self.place.account.tally.count(Fate::Discarded, chosen.len());
+            self.place.account.purge(chosen.len());
             self.journal.snapshot(&self.place).await?;
             self.trim_letters(chosen.span().end).await;
         }

@@ -21,7 +21,6 @@ use self::lease::KafkaLease;
 use self::view::{ClaimNote, Note, Standing, View};
 use super::admin::Blueprint;
 use super::cluster::{Cluster, Fetcher};
-use super::record::time_of;
 use super::writer::Outgoing;
 use crate::{Claim, Coordinator, Peer, Result};
 
@@ -109,7 +108,8 @@ fn created_key(topic: &str) -> String {
 fn follow(consumer: &Fetcher, view: &watch::Sender<View>) {
     if let Some(Ok(record)) = consumer.poll(Duration::from_millis(250)) {
         let key = String::from_utf8_lossy(record.key().unwrap_or_default());
-        view.send_modify(|view| view.apply(&key, record.payload(), record.offset(), time_of(&record).as_millis()));
+        let at = record.timestamp().to_millis().unwrap_or_else(|| crate::clock::now().as_millis());
+        view.send_modify(|view| view.apply(&key, record.payload(), record.offset(), at));
     }
 }
 

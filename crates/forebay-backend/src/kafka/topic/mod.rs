@@ -136,6 +136,7 @@ impl Topic for KafkaTopic {
             bytes: self.log.estimated_bytes(measure.events()),
             last_published_at: measure.last_published_at,
             drift: settings::drift(&self.spec.lock(), measure.shape, measure.rules),
+            missing: false,
         }
     }
 
@@ -187,7 +188,7 @@ impl Topic for KafkaTopic {
 
     async fn attach(&self, spec: FeedSpec) -> Result<Attached> {
         self.measure_or_create().await?;
-        broker::attach(&self.log.name, &self.scratch, feed::attach(self.log.clone(), spec).await?).await
+        broker::attach(&self.scratch, feed::attach(self.log.clone(), spec).await?).await
     }
 
     async fn enrol(&self, spec: FeedSpec) -> Result<()> {

@@ -122,7 +122,7 @@ fn receipts(texts: Vec<ReceiptText>) -> Vec<Receipt> {
     texts.into_iter().map(|text| text.0).collect()
 }
 
-fn settled(forebay::Settled { accepted, stale }: forebay::Settled) -> Answer {
+fn settled(forebay::Settled { accepted, stale, .. }: forebay::Settled) -> Answer {
     json_answer(StatusCode::OK, &Settled { accepted, stale })
 }
 
