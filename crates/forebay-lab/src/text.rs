@@ -1,6 +1,5 @@
 //! A run and a scenario, for a person to read.
 
-use forebay_core::diagnosis::Severity;
 use forebay_core::diagnosis::words::{count, counted, rate, seconds, span};
 use serde_json::Value;
 

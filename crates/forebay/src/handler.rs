@@ -7,7 +7,7 @@ use forebay_core::retry::RetryPolicy;
 
 use crate::{Delivery, Error};
 
-/// Why a try failed: a handler's error, or a nack. Any error converts into it with `?`.
+/// Why a try failed: a handler's error, or a nack. Any error that is `Send` and `Sync` converts into it with `?`.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Failure {
@@ -34,7 +34,7 @@ impl Failure {
     }
 }
 
-impl<E: Into<Box<dyn std::error::Error>>> From<E> for Failure {
+impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> From<E> for Failure {
     fn from(error: E) -> Self {
         Self::new(error.into())
     }

@@ -302,7 +302,7 @@ fn fit_topic_to_backend(name: &str, topic: &mut Resolved<TopicSettings>, kind: B
             "topic",
             name,
             "replication_factor",
-            r#"on RabbitMQ this needs durability = "replicated""#.into(),
+            r#"on RabbitMQ this needs durability = "replicated""#,
         ));
     }
     if let Some(durability) = topic.settings.durability.or(kind.default_durability()) {

@@ -118,3 +118,25 @@ fn a_retry_after_of_zero_with_no_retry_delay_still_pauses() {
     rig.wait(seconds(1));
     assert_eq!(ids(&rig.push()), [1]);
 }
+
+#[test]
+fn a_target_that_takes_over_from_an_absent_puller_gets_what_comes_after() {
+    let mut rig = Rig::new(Mode::Pull, json!({"resume": "latest", "absent_after": "30s"}));
+    rig.publish_plain(5);
+    rig.wait(seconds(60));
+    rig.dispatcher.configure(rig.now, rig.dispatcher.settings().clone(), Mode::Push);
+    rig.wait(seconds(1));
+    rig.publish_plain(3);
+    assert_eq!(rig.serve(|_| Outcome::Success), [[6], [7], [8]]);
+}
+
+#[test]
+fn time_without_the_back_end_does_not_count_towards_expiry() {
+    let mut rig = Rig::new(Mode::Pull, json!({"expire_after": "10s"}));
+    rig.publish_plain(1);
+    rig.dispatcher.handle_detached(rig.now, 0);
+    rig.rest();
+    rig.wait(seconds(60));
+    rig.restart();
+    assert_eq!(ids(&rig.pull(1)), [1]);
+}

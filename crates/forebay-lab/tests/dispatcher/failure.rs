@@ -107,3 +107,15 @@ fn a_rejected_batch_is_halved_until_the_bad_event_stands_alone() {
     assert_eq!(pushes, expected);
     assert_eq!((rig.ledger().acked, rig.ledger().dead), (7, 1));
 }
+
+#[test]
+fn retry_after_holds_every_event_and_not_only_the_one_that_met_it() {
+    let mut rig = Rig::new(Mode::Push, json!({}));
+    rig.publish_plain(3);
+    let push = rig.push();
+    rig.answer(&push, &Outcome::RetryAfter { error: "HTTP 503".into(), wait: seconds(20) });
+    rig.wait(seconds(19));
+    assert!(rig.push().is_empty());
+    rig.wait(seconds(1));
+    assert_eq!(rig.serve(|_| Outcome::Success).len(), 3);
+}

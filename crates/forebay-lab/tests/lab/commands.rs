@@ -99,3 +99,17 @@ fn every_suggestion_is_understood() {
         }
     }
 }
+
+#[test]
+fn doubling_a_duration_without_end_is_no_crash() {
+    let mut session = session();
+    let replies: Vec<_> =
+        (0..80).map(|_| session.say("double the retention").map_err(|error| error.to_string())).collect();
+    assert!(replies[0].is_ok() && !replies[79].as_ref().is_ok_and(|reply| reply.contains("Changed")), "{replies:?}");
+}
+
+#[test]
+fn a_filter_is_refused_rather_than_run_on_blank_events() {
+    let error = try_say(Source::Toml("subscription = { filter = \"key == 'a'\" }".into()), &[]).err().unwrap();
+    assert!(error.contains("subscription.filter"), "{error}");
+}

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use axum::response::IntoResponse;
-use forebay::{CircuitState, Severity, Snapshot, State, SubscriptionStatus, Timestamp, TopicStatus};
+use forebay::{CircuitState, Snapshot, State, SubscriptionStatus, Timestamp, TopicStatus};
 use forebay_core::vitals::Histogram;
 use http::header::CONTENT_TYPE;
 use prometheus_client::collector::Collector;

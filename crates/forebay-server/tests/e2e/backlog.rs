@@ -193,3 +193,13 @@ fn a_file_that_started_with_too_few_partitions_can_still_be_reloaded() {
     assert!(server.reload(&(subscription("s", "t", "") + "[topics.t]\npartitions = 2")));
     assert_eq!(server.get("/v1/topics/t").ok()["partitions"], 8);
 }
+
+#[test]
+fn a_redriven_letter_has_its_retention_afresh() {
+    let server = Server::start(&(subscription("s", "t", "max_attempts = 1") + "[topics.t]\nretention = \"3s\""));
+    server.publish_numbers("t", 0..2, 0);
+    server.nack("s", &server.take("s", 1), "no");
+    server.settles("s", &[("lost", 1), ("dead", 1)]);
+    server.act("s", "dead-letters/redrive", json!({"all": true}));
+    assert_eq!(numbers(&server.take("s", 1)), [0]);
+}

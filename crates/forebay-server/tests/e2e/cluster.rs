@@ -21,10 +21,8 @@ impl Pair {
     /// `tables` writes the subscriptions, given the name. In it, `${WHO}` is a server's index. The first server
     /// starts out with every subscription.
     fn start(variable: &str, tables: impl Fn(&str) -> String) -> Self {
-        let url = std::env::var(variable);
-        let url = url.unwrap_or_else(|_| panic!("{variable} is not set: run the tests under scripts/with-brokers"));
-        let name = format!("t{:012x}", fastrand::u64(..1 << 48));
-        let config = format!("[backends.b]\nurl = {url:?}\n[defaults.topic]\nbackend = \"b\"\n{}", tables(&name));
+        let name = fresh_name();
+        let config = on_broker(&broker_url(variable)) + &tables(&name);
         let servers = [0, 1].map(|index| {
             let mut server = Server::prepare(&config);
             server.env.push(("WHO".into(), index.to_string()));
@@ -152,23 +150,6 @@ fn a_frozen_owner_wakes_up_and_delivers_and_settles_nothing_stale(variable: &str
     let counts = [("acked", acked + 20), ("lag", 0), ("pending", 0), ("lost", 0)];
     until_seen("the ledger to settle", ledger, |ledger| counts.iter().all(|(name, count)| ledger[name] == *count));
     assert_eq!(target.pushes()[before..].iter().map(Push::n).filter(|number| *number < 40).collect::<Vec<_>>(), [0; 0]);
-}
-
-macro_rules! on_each_broker {
-    ($($case:ident),*) => {
-        on_each_broker!(redis "redis" "REDIS_URL": $($case),*);
-        on_each_broker!(rabbitmq "rabbitmq" "AMQP_URL": $($case),*);
-        on_each_broker!(kafka "kafka" "KAFKA_URL": $($case),*);
-    };
-    ($broker:ident $feature:literal $variable:literal: $($case:ident),*) => {
-        #[cfg(feature = $feature)]
-        mod $broker {$(
-            #[test]
-            fn $case() {
-                super::$case($variable);
-            }
-        )*}
-    };
 }
 
 on_each_broker!(

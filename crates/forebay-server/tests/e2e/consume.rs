@@ -124,3 +124,12 @@ fn one_subscription_takes_several_topics_in_whatever_order_they_start() {
     assert_eq!(topics, ["\"early\"", "\"late\""]);
     assert_eq!(numbers(&server.drain("new")), [1]);
 }
+
+#[test]
+fn a_lease_lasts_for_the_timeout_unless_the_pull_says() {
+    let server = Server::start(&subscription("s", "t", "timeout = \"200ms\"\nmax_attempts = 1"));
+    server.publish_numbers("t", 0..2, 0);
+    server.take("s", 1);
+    assert_eq!(server.pull("s", json!({"wait": "30s"})).len(), 1);
+    server.settles("s", &[("dead", 1), ("pending", 1)]);
+}

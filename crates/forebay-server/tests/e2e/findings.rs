@@ -96,3 +96,11 @@ fn a_failing_filter_and_a_hot_key_are_findings() {
     raised(&server, "filter-errors", "picky");
     assert!(says(&raised(&server, "hot-key", "s"), "what", "50 events"));
 }
+
+#[test]
+fn the_doctor_is_content_with_findings_that_only_inform() {
+    let server = Server::start(SHORT_WINDOW);
+    server.publish("t", json!(1));
+    assert_eq!(until_some("the finding", || server.finding("no-subscribers", "t"))["severity"], "info");
+    assert!(server.cli(&["doctor"]).ok().contains("no-subscribers"));
+}

@@ -151,3 +151,16 @@ fn keys_stay_in_order_through_retries_and_a_crash() {
         assert_eq!(seen, Vec::from_iter((key..300).step_by(5)));
     }
 }
+
+#[test]
+fn the_debug_profile_logs_each_delivery() {
+    let target = Target::start();
+    let server = Server::start(
+        &(target.subscription("loud", "t", "profile = \"debug\"") + &target.subscription("quiet", "t", "")),
+    );
+    let id = server.publish("t", json!(1));
+    target.receives(2);
+    let log = server.log();
+    let lines: Vec<_> = log.lines().filter(|line| line.contains("delivering")).collect();
+    assert!(matches!(lines[..], [line] if line.contains("loud") && line.contains(&id)), "{log}");
+}

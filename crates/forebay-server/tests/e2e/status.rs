@@ -130,3 +130,13 @@ fn every_answer_fits_its_description() {
     }
     assert!(checked >= 15, "{checked}");
 }
+
+#[test]
+fn the_time_of_the_last_finish_follows_acks() {
+    let server = Server::start(&subscription("s", "t", ""));
+    server.publish("t", json!(1));
+    let events = server.take("s", 1);
+    assert_eq!(server.status("s")["last_finished_at"], Value::Null);
+    server.ack("s", &events);
+    assert!(server.status("s")["last_finished_at"].as_str() >= events[0]["published_at"].as_str());
+}

@@ -108,3 +108,24 @@ async fn a_shutdown_waits_for_a_handler_and_one_cut_short_spends_no_attempt() {
         .unwrap();
     assert_eq!(seen.recv().await, Some(1));
 }
+
+#[tokio::test]
+async fn a_handlers_own_options_are_checked() {
+    let (forebay, _folder) = open(json!({"topics": ["t"]})).await;
+    let refusal = async |set: fn(&mut HandlerOptions, &mut RetryPolicy)| {
+        let (mut options, mut retry) = (HandlerOptions::default(), RetryPolicy::default());
+        set(&mut options, &mut retry);
+        options.retry = Some(retry);
+        forebay.handle_with("s", options, |_| async { Ok(()) }).await.unwrap_err().to_string()
+    };
+    assert!(refusal(|options, _| options.concurrency = Some(0)).await.contains("concurrency"));
+    assert!(refusal(|options, _| options.timeout = Some(Duration::ZERO)).await.contains("timeout"));
+    assert!(refusal(|_, retry| retry.max_attempts = 0).await.contains("max_attempts"));
+    assert!(refusal(|_, retry| retry.dead_letter_topic = Some("t".into())).await.contains("loop"));
+}
+
+#[test]
+fn a_boxed_error_or_a_text_becomes_a_failure() {
+    let boxed: Box<dyn std::error::Error + Send + Sync> = "boxed".into();
+    assert_eq!([Failure::from(boxed).reason, Failure::from("text").reason], ["boxed", "text"]);
+}

@@ -127,7 +127,9 @@ impl KafkaTopic {
 #[async_trait]
 impl Topic for KafkaTopic {
     fn state(&self) -> TopicState {
-        let Some(measure) = self.log.last_measure() else { return TopicState::default() };
+        let Some(measure) = self.log.last_measure() else {
+            return TopicState { missing: true, ..TopicState::default() };
+        };
         TopicState {
             partitions: measure.shape.partitions.unsigned_abs(),
             retention: measure.rules.retention,

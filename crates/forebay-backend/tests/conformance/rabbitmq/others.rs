@@ -156,3 +156,23 @@ async fn what_forebay_made_has_no_drift_and_is_deleted() {
         assert_eq!(reopened.err(), Some(Error::TopicMissing(rig.name.clone())));
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_default_retention_spares_a_queue_that_someone_else_made() {
+    let (rig, native) = start().await;
+    native.declare(&rig.name, table([])).await;
+    assert_eq!(queue_topic(&rig).await.state().retention, None);
+    let stated = topic_spec(&["queue", "retention"], |topic| topic.queue = true);
+    assert!(rig.backend.open_topic(&rig.name, stated).await.unwrap().state().retention.is_some());
+    let ours = rig.backend.open_topic(&rig.subscription("ours"), queue_spec()).await.unwrap();
+    assert!(ours.state().retention.is_some());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_direct_exchange_is_refused_rather_than_read_in_vain() {
+    let (rig, native) = start().await;
+    let durable = lapin::options::ExchangeDeclareOptions { durable: true, ..Default::default() };
+    native.0.exchange_declare((*rig.name).into(), ExchangeKind::Direct, durable, table([])).await.unwrap();
+    let refusal = rig.topic().await.enrol(rig.feed_spec("a", Start::Earliest).await).await;
+    assert!(matches!(refusal, Err(Error::Invalid(why)) if why.contains("direct exchange")));
+}

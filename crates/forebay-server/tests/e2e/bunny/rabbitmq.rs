@@ -1,17 +1,12 @@
 //! What only a broker can do: go away, lose a queue, and have other clients.
 
-use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::Arc;
-use std::thread;
-
 use lapin::options::{BasicGetOptions, QueueDeclareOptions};
 use lapin::types::AMQPValue;
 use lapin::{BasicProperties, Channel, Connection};
-use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 
 use super::{Bunny, Store, amqp_url, queue};
-use crate::harness::{Target, json, until, until_some};
+use crate::harness::{Cable, Target, json, until, until_some};
 
 /// Another AMQP client.
 struct Neighbour {
@@ -45,42 +40,9 @@ impl Neighbour {
     }
 }
 
-/// A way to the broker that can be cut.
-struct Cable {
-    url: String,
-    /// `None` while it is cut.
-    sockets: Arc<Mutex<Option<Vec<TcpStream>>>>,
-}
-
-impl Cable {
-    fn lay() -> Self {
-        let (listener, mut url) = (TcpListener::bind("127.0.0.1:0").unwrap(), url::Url::parse(&amqp_url()).unwrap());
-        let (port, sockets) = (url.port().unwrap(), Arc::new(Mutex::new(None::<Vec<_>>)));
-        url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
-        let open = sockets.clone();
-        thread::spawn(move || {
-            for client in listener.incoming().flatten() {
-                let Some(open) = &mut *open.lock() else { continue };
-                let broker = TcpStream::connect(("127.0.0.1", port)).unwrap();
-                for (from, to) in [(&client, &broker), (&broker, &client)] {
-                    let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
-                    thread::spawn(move || std::io::copy(&mut from, &mut to));
-                }
-                open.extend([client, broker]);
-            }
-        });
-        Self { url: url.into(), sockets }
-    }
-
-    fn set_whole(&self, whole: bool) {
-        let open = std::mem::replace(&mut *self.sockets.lock(), whole.then(Vec::new));
-        open.into_iter().flatten().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
-    }
-}
-
 #[test]
 fn without_its_broker_it_answers_502_and_then_recovers() {
-    let (cable, target, queue, pulled) = (Cable::lay(), Target::start(), queue(), queue());
+    let (cable, target, queue, pulled) = (Cable::lay(&amqp_url()), Target::start(), queue(), queue());
     let file = json!({
         "publishers": [{"queueName": queue}],
         "consumers": [{"queueName": pulled}],

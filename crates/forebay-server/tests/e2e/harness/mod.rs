@@ -9,6 +9,7 @@
 //! ```
 #![allow(dead_code, unused_imports, reason = "a toolbox for every test module")]
 
+mod broker;
 mod request;
 mod server;
 mod target;
@@ -18,6 +19,8 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+pub(crate) use broker::on_each_broker;
+pub use broker::{Cable, broker_url, fresh_name, on_broker};
 pub use request::{Reply, Request};
 pub use rustix::process::Signal;
 pub use serde_json::{Value, json};
