@@ -12,7 +12,7 @@ use crate::{Delivery, Error};
 #[non_exhaustive]
 pub struct Failure {
     pub reason: String,
-    /// Wait this long in place of the backoff.
+    /// Wait this long in place of the backoff, up to `max_retry_delay`.
     pub delay: Option<Duration>,
     /// The fault is not the event's: something that the consumer needs is down.
     pub unavailable: bool,

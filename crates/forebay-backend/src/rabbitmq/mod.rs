@@ -81,7 +81,7 @@ impl RabbitMq {
         let endpoint = Endpoint::new(&spec.settings)?;
         let consumer_timeout = match spec.settings.options.get("consumer_timeout") {
             None => CONSUMER_TIMEOUT,
-            Some(text) => humantime::parse_duration(text.expose())
+            Some(text) => forebay_core::settings::parse_duration(text.expose())
                 .ok()
                 .filter(|timeout| *timeout >= Duration::from_secs(1))
                 .ok_or_else(|| Error::Invalid("consumer_timeout must be a second or more, such as \"30m\"".into()))?,

@@ -200,7 +200,9 @@ impl Dispatcher {
         let spends = spends_attempt(outcome, settings.breaker_threshold == 0, others_succeed);
         let mut attempts = before.map_or(0, |tries| tries.attempts).saturating_add(u32::from(spends));
         let mut wait = match outcome {
-            Outcome::Rejected { delay: Some(delay), .. } | Outcome::Unavailable { delay: Some(delay), .. } => *delay,
+            Outcome::Rejected { delay: Some(delay), .. } | Outcome::Unavailable { delay: Some(delay), .. } => {
+                (*delay).min(policy.max_retry_delay)
+            }
             Outcome::RetryAfter { wait, .. } if !wait.is_zero() => (*wait).min(policy.max_retry_delay),
             Outcome::RetryAfter { .. } if policy.retry_delay.is_zero() => REQUEUE_WAIT,
             _ => policy.wait(attempts, self.random.f64()),

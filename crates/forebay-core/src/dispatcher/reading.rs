@@ -92,7 +92,10 @@ impl Dispatcher {
             Mode::Pull => (self.pull_size.min(limit), self.pull_size.min(free)),
             Mode::Push | Mode::Handler => (limit * self.push_batch(), free * self.push_batch()),
         };
-        let ahead = (2 * appetite.max(track.recent_handouts)).max(settings.batch_size as usize).min(READ_AHEAD_MAX);
+        // Two round trips' worth only sustains the present pace. With a third, a consumer that was held back speeds up.
+        let rounds = if self.mode == Mode::Pull { 2 } else { 3 };
+        let ahead = (2 * appetite).max(rounds * track.recent_handouts).max(settings.batch_size as usize);
+        let ahead = ahead.min(READ_AHEAD_MAX);
         let is_closed = self.breaker.state(now) == CircuitState::Closed;
         Demand { ahead, now: if is_closed { at_once.min(ahead) } else { 1 } }
     }

@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 
 use cel::common::types::{CelBool, CelDouble, CelInt, CelList, CelMap, CelMapKey, CelNull, CelString, CelUInt};
 use cel::common::value::Val;
-use cel::{Context, Env, IdedExpr, ParseErrors};
+use cel::{Context, Env, ExecutionError, IdedExpr, ParseErrors};
 use serde_json::Value;
 
 use crate::event::Event;
@@ -81,7 +81,25 @@ impl Filter {
             (Ok(other), _) => Err(format!("the filter gave a value of type {}, not true or false", other.type_of())),
             // Only now, so that `topic == "images" || data.n > 1` can accept a body that is not JSON.
             (Err(_), Some(Err(error))) => Err(format!("the filter reads data, and the body is not JSON: {error}")),
-            (Err(error), _) => Err(error.to_string().chars().take(MESSAGE_CHARS_MAX).collect()),
+            (Err(error), _) => Err(self.without_values(&error)),
+        }
+    }
+
+    /// CEL's own messages quote their operands, and those who may read findings may not read events.
+    fn without_values(&self, error: &ExecutionError) -> String {
+        use ExecutionError as E;
+        match error {
+            E::NoSuchKey(key) if !self.source().contains(key.as_str()) => "No such key".into(),
+            E::NoSuchKey(_) | E::NoSuchOverload(_) | E::UndeclaredReference(_) => error.to_string(),
+            E::ValuesNotComparable(one, other) => format!("cannot compare {} with {}", one.type_of(), other.type_of()),
+            E::UnsupportedBinaryOperator(name, one, other) => {
+                format!("the operator {name} does not take {} and {}", one.type_of(), other.type_of())
+            }
+            E::FunctionError { function, .. } => format!("the function {function} failed on its arguments"),
+            E::DivisionByZero(_) | E::RemainderByZero(_) => "division by zero".into(),
+            E::Overflow(..) => "a number overflowed".into(),
+            E::IndexOutOfBounds(_) => "an index is out of bounds".into(),
+            _ => "a value has a type that the filter cannot use there".into(),
         }
     }
 }

@@ -22,7 +22,9 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     if text.split(|letter: char| !letter.is_alphabetic()).any(|unit| unit == "M") {
         return Err(format!("{} is ambiguous: write \"m\" for minutes, or \"d\" for days", quote(text)));
     }
-    humantime::parse_duration(&text.trim().to_lowercase())
+    // `humantime` panics on a sum of exactly 2^64 seconds.
+    std::panic::catch_unwind(|| humantime::parse_duration(&text.trim().to_lowercase()))
+        .unwrap_or(Err(humantime::DurationError::NumberOverflow))
         .map_err(|_| format!("{} is not a duration such as \"250ms\", \"30s\", \"10m\", \"2h\" or \"7d\"", quote(text)))
 }
 

@@ -127,3 +127,11 @@ fn runaway_loops_and_doubling_values_run_out_of_steps() {
     }
     assert_eq!(judge("data.all(n, n >= 0)", &numbers), Ok(true));
 }
+
+#[test]
+fn an_error_never_quotes_the_event() {
+    for source in ["data.card + 1 > 0", "data.card > 1", "int(data.card) > 0", "data[data.card]", "[1][data.card]"] {
+        let error = judge(source, r#"{"card": "4111-secret"}"#).unwrap_err();
+        assert!(!error.contains("secret"), "{source}: {error}");
+    }
+}

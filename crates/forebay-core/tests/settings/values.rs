@@ -124,3 +124,8 @@ fn what_is_shown_can_be_set_again() {
     let topic = config.resolve_topic("t", &table(json!({"retention": "FOREVER", "max_bytes": "1.5GiB"}))).unwrap();
     assert_eq!(config.resolve_topic("t", &topic.shown).unwrap().shown, topic.shown);
 }
+
+#[test]
+fn a_duration_one_past_the_largest_is_an_error() {
+    assert!(parse_duration("18446744073709551615s 1000ms").unwrap_err().contains("not a duration"));
+}

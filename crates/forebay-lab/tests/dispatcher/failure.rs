@@ -119,3 +119,13 @@ fn retry_after_holds_every_event_and_not_only_the_one_that_met_it() {
     rig.wait(seconds(1));
     assert_eq!(rig.serve(|_| Outcome::Success).len(), 3);
 }
+
+#[test]
+fn a_consumers_own_delay_meets_the_cap_too() {
+    let mut rig = Rig::new(Mode::Push, json!({"max_retry_delay": "10s"}));
+    rig.publish_plain(1);
+    let push = rig.push();
+    rig.answer(&push, &Outcome::Rejected { error: "later".into(), delay: Some(seconds(1000)) });
+    rig.wait(seconds(10));
+    assert_eq!(ids(&rig.push()), [1]);
+}

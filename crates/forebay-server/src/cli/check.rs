@@ -8,8 +8,10 @@ use forebay_core::settings::key::{Key, show};
 use forebay_core::settings::{Origin, Resolved, SubscriptionSettings, TopicSettings, keys};
 use serde_json::{Value, json};
 
+use super::server::load_tls;
 use super::{CommandError, CommandResult};
 use crate::config::{Loaded, SERVER_KEYS, Sources, TOKEN_KEYS};
+use crate::http::Policy;
 
 #[derive(Debug, clap::Args)]
 pub struct CheckArgs {
@@ -23,6 +25,7 @@ pub struct CheckArgs {
 pub async fn cmd_check(args: CheckArgs) -> CommandResult {
     let loaded = args.sources.load()?;
     loaded.check_exposure()?;
+    Policy::new(&loaded).and(load_tls(&loaded.server)).map_err(CommandError::usage)?;
     let resolution = Resolution::of(&loaded.engine).map_err(CommandError::usage)?;
     let mut out = io::BufWriter::new(io::stdout().lock());
     if args.json {

@@ -141,6 +141,10 @@ impl Server {
         loaded.server.advertise.clone_from(&running.advertise);
         loaded.check_exposure().map_err(|error| error.to_string())?;
         let (policy, tls) = (Policy::new(&loaded)?, load_tls(&wanted)?);
+        // A file that is read while an editor rewrites it may be empty.
+        if policy.is_open() && !self.app.policy().is_open() {
+            return Err("it has no tokens, and opening the server to everyone takes a restart".into());
+        }
         self.app.engine.reload(loaded.engine.clone()).await.map_err(|error| error.to_string())?;
         self.app.set_policy(policy);
         if let Some((running, new)) = self.tls.as_ref().zip(tls) {
@@ -170,7 +174,7 @@ impl Server {
     }
 }
 
-fn load_tls(settings: &ServerSettings) -> Result<Option<Tls>, String> {
+pub(super) fn load_tls(settings: &ServerSettings) -> Result<Option<Tls>, String> {
     settings.tls.as_ref().map(|files| Tls::load(&files.cert, &files.key)).transpose()
 }
 

@@ -46,6 +46,9 @@ pub struct Sources {
     /// Its routes and subscribers are made at the start, so a reload keeps the file as it was then.
     #[arg(skip)]
     bunny_as_read: OnceLock<Result<Arc<BunnyFile>, ConfigError>>,
+    /// Set once the default file has been found, so that a reload without it fails instead of emptying everything.
+    #[arg(skip)]
+    default_file: OnceLock<&'static Path>,
 }
 
 /// A configuration that has passed every check.
@@ -78,8 +81,10 @@ impl Sources {
     /// The tables of every file, with their variables not yet substituted.
     pub fn draft(&self, environment: Environment) -> Result<Draft, ConfigError> {
         // A link that leads nowhere is a file that cannot be read, not the absence of one.
-        let default = Some(Path::new(DEFAULT_FILE)).filter(|path| path.symlink_metadata().is_ok());
-        let mut draft = match self.config.as_deref().or(default) {
+        if Path::new(DEFAULT_FILE).symlink_metadata().is_ok() {
+            self.default_file.get_or_init(|| Path::new(DEFAULT_FILE));
+        }
+        let mut draft = match self.config.as_deref().or(self.default_file.get().copied()) {
             Some(path) => Draft::from(Document::read_toml(path)?),
             None => Draft::default(),
         };

@@ -139,6 +139,10 @@ impl Policy {
         })
     }
 
+    pub fn is_open(&self) -> bool {
+        self.grants.is_empty()
+    }
+
     /// Turns away what a browser was tricked into sending, and says who is calling.
     pub fn admit(&self, head: &Parts, access: Access) -> Result<Caller<'_>, Problem> {
         let headers = &head.headers;
@@ -149,14 +153,14 @@ impl Policy {
         if is_from_another_site(headers) && !opens_page {
             return Err(Problem::forbidden("requests from another site's page are refused"));
         }
-        if let Some(host) = headers.get(HOST).filter(|_| self.grants.is_empty()) {
+        if let Some(host) = headers.get(HOST).filter(|_| self.is_open()) {
             self.check_host(host)?;
         }
         Ok(self.caller(headers))
     }
 
     pub fn caller(&self, headers: &HeaderMap) -> Caller<'_> {
-        if self.grants.is_empty() {
+        if self.is_open() {
             return Caller::Anyone;
         }
         let Some(secret) = headers.get(AUTHORIZATION).and_then(bearer) else { return Caller::WithoutToken };

@@ -73,6 +73,15 @@ impl Route {
         let caller = policy.admit(&head, self.access)?;
         let (name, id) = path_parameters(&mut head).await?;
         caller.check(self.access, &name)?;
+        // Ignoring `?id=7` would purge every dead letter for someone who meant one, and `?key=A` would lose an order.
+        if self.method != Method::GET
+            && self.path.starts_with("/v1/")
+            && head.uri.query().is_some_and(|it| !it.is_empty())
+        {
+            return Err(Problem::malformed(
+                "this route takes no query string; its options go in the body or in headers",
+            ));
+        }
         let (body, _share) = match self.size_limit(app) {
             Some(limit) => app.bodies.read(body, limit).await.map(|(body, share)| (body, Some(share)))?,
             None => (Bytes::new(), None),

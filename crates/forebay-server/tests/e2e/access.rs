@@ -128,6 +128,8 @@ fn a_reload_adds_and_revokes_tokens() {
     assert!(server.reload(&TOKENS.replace("secret = \"monitor\"", "secret = \"rotated\"")));
     server.get("/v1/topics").token("monitor").refused(401);
     server.get("/v1/topics").token("rotated").ok();
+    assert!(!server.reload("\n"));
+    server.get("/v1/topics").refused(401);
 }
 
 #[test]
@@ -184,6 +186,7 @@ fn https_is_served_and_a_reload_renews_the_certificate() {
     let [old, new] = ["old", "new"].map(|name| certificate(server.folder(), name).0);
     let ran = server.fail_to_launch();
     assert!(ran.code == 2 && ran.stderr.contains("does not go with"), "{ran:?}");
+    assert!(server.cli(&["check"]).stderr.contains("does not go with"));
 
     server.write("forebay.toml", config("old", "old"));
     server.launch();

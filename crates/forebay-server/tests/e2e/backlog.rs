@@ -200,6 +200,6 @@ fn a_redriven_letter_has_its_retention_afresh() {
     server.publish_numbers("t", 0..2, 0);
     server.nack("s", &server.take("s", 1), "no");
     server.settles("s", &[("lost", 1), ("dead", 1)]);
-    server.act("s", "dead-letters/redrive", json!({"all": true}));
+    server.act("s", "dead-letters/redrive", json!({}));
     assert_eq!(numbers(&server.take("s", 1)), [0]);
 }

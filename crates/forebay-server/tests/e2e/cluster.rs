@@ -100,6 +100,16 @@ fn either_server_serves_a_subscription(variable: &str) {
     }
 }
 
+fn a_delete_reaches_the_owner(variable: &str) {
+    let pair = Pair::start(variable, |name| subscription(name, name, ""));
+    let name = format!("{}-made", pair.name);
+    let path = format!("/v1/subscriptions/{name}");
+    pair.servers.iter().for_each(|server| drop(server.put(&path).json(json!({"topics": [pair.name]})).ok()));
+    pair.await_active(&name);
+    pair.servers[1].delete(&path).ok();
+    pair.servers.iter().for_each(|server| drop(server.get(&path).refused(404)));
+}
+
 fn subscriptions_spread_and_a_stopped_server_hands_its_share_over(variable: &str) {
     let target = Target::start();
     let names = |name: &str| (0..4).map(|index| format!("{name}-{index}")).collect::<Vec<_>>();
@@ -154,6 +164,7 @@ fn a_frozen_owner_wakes_up_and_delivers_and_settles_nothing_stale(variable: &str
 
 on_each_broker!(
     either_server_serves_a_subscription,
+    a_delete_reaches_the_owner,
     subscriptions_spread_and_a_stopped_server_hands_its_share_over,
     a_killed_owner_is_succeeded_within_twenty_seconds,
     a_frozen_owner_wakes_up_and_delivers_and_settles_nothing_stale

@@ -133,3 +133,15 @@ fn a_lease_lasts_for_the_timeout_unless_the_pull_says() {
     assert_eq!(server.pull("s", json!({"wait": "30s"})).len(), 1);
     server.settles("s", &[("dead", 1), ("pending", 1)]);
 }
+
+#[test]
+fn an_option_in_the_wrong_place_or_form_is_refused_rather_than_ignored() {
+    let server = Server::start(&subscription("s", "t", ""));
+    assert!(server.post("/v1/subscriptions/s/pull?wait=20s").refused(400).contains("query"));
+    assert!(server.post("/v1/topics/t/events?key=A").body("x").refused(400).contains("query"));
+    assert!(server.post("/v1/subscriptions/s/pull").json(json!({"lease": "1000y"})).refused(400).contains("365d"));
+    server.delete("/v1/subscriptions/s/dead-letters").json(json!({"ids": null})).refused(400);
+    let batch = server.post("/v1/topics/t/batch").header("idempotency-key", "k").json(json!({"events": [{"data": 1}]}));
+    assert!(batch.refused(400).contains("idempotency-key"));
+    server.settles("s", &[("received", 0)]);
+}

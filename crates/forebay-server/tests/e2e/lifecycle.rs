@@ -114,3 +114,22 @@ fn a_reload_takes_up_new_settings_and_keeps_the_old_if_they_are_wrong() {
     server.settles("s", &[("acked", 2)]);
     assert_eq!([&old, &new].map(|target| Vec::from_iter(target.pushes().iter().map(Push::n))), [[0], [1]]);
 }
+
+#[test]
+fn a_reload_without_the_file_changes_nothing() {
+    let server = Server::start(&subscription("s", "t", ""));
+    std::fs::remove_file(server.path("forebay.toml")).unwrap();
+    server.signal(Signal::HUP);
+    server.logs("the running one stays");
+    assert_eq!(server.status("s")["state"], "active");
+}
+
+#[test]
+fn a_patch_changes_only_the_headers_that_it_names() {
+    let (server, target) = (Server::start(""), Target::start());
+    server.put(S).json(json!({"topics": ["t"], "target": target.url, "headers": {"A": "1", "B": "1", "C": "1"}})).ok();
+    server.request("PATCH", S).json(json!({"headers": {"a": null, "b": "2"}})).ok();
+    server.publish("t", json!(1));
+    let push = &target.receives(1)[0];
+    assert_eq!(["a", "b", "c"].map(|name| push.header(name)), ["", "2", "1"]);
+}

@@ -11,6 +11,9 @@ use crate::subscription::Subscription;
 use crate::worker::{Consumer, Message};
 use crate::{Delivery, Error, Failure, Forebay, Handler, HandlerOptions, Pull, Receipt, Result, Settled, WAIT_MAX};
 
+/// As for `timeout`, which is the default lease.
+const LEASE_MAX: Duration = Duration::from_secs(365 * 86_400);
+
 impl Forebay {
     /// Has `handler` called for each of the subscription's events, from now until Forebay stops. Several handlers of
     /// one subscription compete for its events.
@@ -89,6 +92,9 @@ async fn settle(subscription: &Subscription, receipts: Vec<Receipt>, outcome: Ou
 fn check_lease(lease: Option<Duration>) -> Result<()> {
     match lease {
         Some(Duration::ZERO) => Err(Error::Malformed("a lease must be longer than 0s".into())),
+        Some(lease) if lease > LEASE_MAX => {
+            Err(Error::Malformed(format!("a lease may be at most {}", show_duration(LEASE_MAX))))
+        }
         _ => Ok(()),
     }
 }

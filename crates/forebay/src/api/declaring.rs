@@ -49,7 +49,7 @@ impl Forebay {
         self.put_subscription(name, settings, Keys::Replace).await
     }
 
-    /// Creates a subscription or changes just these keys; `null` removes one.
+    /// Creates a subscription or changes just these keys, and of `headers` just those named; `null` removes one.
     pub async fn change_subscription(&self, name: &str, changes: Value) -> Result<Applied> {
         self.put_subscription(name, changes, Keys::Merge).await
     }
@@ -85,7 +85,16 @@ impl Forebay {
 fn table(old: Option<&Table>, keys: Value, how: Keys) -> Result<Table> {
     let Value::Object(keys) = keys else { return Err(Error::Malformed("settings must be a JSON object".into())) };
     let mut table = old.filter(|_| how == Keys::Merge).cloned().unwrap_or_default();
-    table.extend(keys);
+    for (key, value) in keys {
+        match (table.get_mut(&key), value) {
+            // Their values are never shown, so nobody could send the others again.
+            (Some(Value::Object(headers)), Value::Object(changes)) if key == "headers" => {
+                headers.retain(|name, _| !changes.keys().any(|changed| changed.eq_ignore_ascii_case(name)));
+                headers.extend(changes.into_iter().filter(|(_, value)| !value.is_null()));
+            }
+            (_, value) => drop(table.insert(key, value)),
+        }
+    }
     table.retain(|_, value| !value.is_null());
     Ok(table)
 }

@@ -77,11 +77,16 @@ async fn answer(State(routes): State<Arc<Routes>>, request: Request) -> Response
 
 impl Routes {
     async fn publish(&self, publisher: &Publisher, head: &Parts, body: Body) -> Result<Response, Refusal> {
+        // Bunny minds the size first. But a stranger's body is not read, since it would take room from everyone's.
+        let is_too_large = hyper::body::Body::size_hint(&body).lower() > BODY_LIMIT.bytes as u64;
+        publisher
+            .gate
+            .admit(&head.headers)
+            .map_err(|refusal| if is_too_large { Refusal::TooLarge } else { refusal })?;
         let (body, _share) = self.app.bodies.read(body, BODY_LIMIT).await.map_err(|problem| match problem.status {
             StatusCode::PAYLOAD_TOO_LARGE => Refusal::TooLarge,
             status => Refusal::Unread(status, problem.detail),
         })?;
-        publisher.gate.admit(&head.headers)?;
         publisher.payload.check(&head.headers, &body)?;
         let id = uuid::Uuid::new_v4().to_string();
         let receipt = format!(r#"{{"contentLengthBytes":{},"messageId":"{id}"}}"#, body.len());

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::shapes::{Encoding, EncodingQuery, Event, PAGE_DEFAULT, object_answer, page_answer};
-use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
+use crate::http::{Access, Answer, Call, Route, json_answer};
 
 const DEAD_LETTERS: &str = "/v1/subscriptions/{subscription}/dead-letters";
 
@@ -52,8 +52,14 @@ struct PageQuery {
 #[serde(deny_unknown_fields)]
 struct Selection {
     /// Without it, every dead letter.
-    #[schema(value_type = Option<Vec<String>>)]
+    #[serde(default, deserialize_with = "never_null")]
+    #[schema(value_type = Vec<String>, required = false)]
     ids: Option<Vec<EventId>>,
+}
+
+/// Some languages write an empty list as `null`, which must not come to mean every dead letter.
+fn never_null<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<EventId>>, D::Error> {
+    Vec::deserialize(deserializer).map(Some)
 }
 
 #[derive(ToSchema)]
@@ -99,17 +105,15 @@ async fn show(call: Arc<Call>) -> Answer {
 }
 
 async fn redrive(call: Arc<Call>) -> Answer {
-    json_answer(StatusCode::OK, &Redriven { redriven: call.app.engine.redrive(&call.name, selection(&call)?).await? })
+    json_answer(
+        StatusCode::OK,
+        &Redriven { redriven: call.app.engine.redrive(&call.name, call.json::<Selection>()?.ids).await? },
+    )
 }
 
 async fn purge(call: Arc<Call>) -> Answer {
-    json_answer(StatusCode::OK, &Purged { purged: call.app.engine.purge(&call.name, selection(&call)?).await? })
-}
-
-fn selection(call: &Call) -> Result<Option<Vec<EventId>>, Problem> {
-    // Ignoring `?id=7` would take every dead letter from someone who meant one.
-    if call.head.uri.query().is_some_and(|query| !query.is_empty()) {
-        return Err(Problem::malformed(r#"this route takes no query string; choose with a body of {"ids": [...]}"#));
-    }
-    Ok(call.json::<Selection>()?.ids)
+    json_answer(
+        StatusCode::OK,
+        &Purged { purged: call.app.engine.purge(&call.name, call.json::<Selection>()?.ids).await? },
+    )
 }

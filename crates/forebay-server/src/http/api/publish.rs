@@ -68,6 +68,14 @@ async fn publish(call: Arc<Call>) -> Answer {
 
 async fn publish_batch(call: Arc<Call>) -> Answer {
     refuse_compression(&call.head.headers)?;
+    let is_an_events = |name: &str| {
+        matches!(name, "forebay-key" | "idempotency-key" | "forebay-delay") || name.starts_with("forebay-attr-")
+    };
+    if let Some(name) = call.head.headers.keys().find(|name| is_an_events(name.as_str())) {
+        return Err(Problem::malformed(format!(
+            "the header {name} is for one event; in a batch, set each event's field"
+        )));
+    }
     let events = call.json::<Batch>()?.into_events()?;
     let published = call.app.engine.publish_batch(&call.name, events).await?;
     json_answer(StatusCode::CREATED, &PublishedBatch { ids: published.iter().map(|one| one.id.as_str()).collect() })

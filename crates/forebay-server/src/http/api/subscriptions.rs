@@ -38,7 +38,7 @@ pub fn routes() -> [Route; 9] {
         setting(Route::new(Method::PATCH, SUBSCRIPTION, Access::Admin, change)).about(
             "changeSubscription",
             "Change some of a subscription's settings",
-            "Changes just the keys given; `null` removes one. Creates the subscription if there is none.",
+            "Changes just the keys given, and of `headers` just those named; `null` removes one. Creates the subscription if there is none.",
         ),
         Route::new(Method::DELETE, SUBSCRIPTION, Access::Admin, delete)
             .about("deleteSubscription", "Delete a subscription", "Its backlog and its dead letters go with it.")
@@ -123,7 +123,10 @@ fn applied(call: &Call, applied: Applied) -> Answer {
 }
 
 async fn delete(call: Arc<Call>) -> Answer {
+    let status = call.app.engine.subscription(&call.name);
     call.app.engine.delete_subscription(&call.name).await?;
+    // Its place and dead letters are its owner's to delete, so the request goes on there.
+    status?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
