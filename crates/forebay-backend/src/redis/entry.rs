@@ -12,6 +12,7 @@ use forebay_core::order::partition_of;
 use forebay_core::settings::TopicSettings;
 use forebay_core::time::Timestamp;
 use redis::{FromRedisValue, ParsingError, Value};
+use rmp::decode::{read_array_len, read_str_len};
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::ids::{EntryId, Suffix};
@@ -48,6 +49,22 @@ impl FromRedisValue for Entry {
         };
         parse().ok_or_else(|| "expected a stream entry".into())
     }
+}
+
+/// Entries that a script has packed with `cmsgpack`.
+pub fn unpack(mut packed: &[u8]) -> Option<Vec<Entry>> {
+    fn string<'a>(packed: &mut &'a [u8]) -> Option<&'a [u8]> {
+        let length = read_str_len(packed).ok()?;
+        packed.split_off(..length as usize)
+    }
+    let entry = |packed: &mut &[u8]| {
+        read_array_len(packed).ok()?;
+        let id = str::from_utf8(string(packed)?).ok()?.parse().ok()?;
+        let pairs = 0..read_array_len(packed).ok()? / 2;
+        let fields = pairs.map(|_| Some((string(packed)?.into(), string(packed)?.into()))).collect::<Option<_>>()?;
+        Some(Entry { id, fields })
+    };
+    (0..read_array_len(&mut packed).ok()?).map(|_| entry(&mut packed)).collect()
 }
 
 /// The fields of the entry that holds `event`, whose body goes in `body_field`.

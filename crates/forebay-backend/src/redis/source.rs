@@ -29,8 +29,8 @@ const READ_BYTES: u64 = 1024 * 1024;
 const REDRIVEN: char = 'r';
 const LETTERS_PER_CALL: usize = 100;
 
-/// The suffix of a stream (none for redriven letters), some of its entries, and their tries if they may have any.
-type Batch = (Option<String>, Vec<Entry>, Vec<Option<String>>);
+/// The suffix of a stream (none for redriven letters), some of its entries packed, and their tries if they may have any.
+type Batch = (Option<String>, Vec<u8>, Vec<Option<String>>);
 
 pub struct RedisSource {
     topic: RedisTopic,
@@ -156,7 +156,8 @@ impl RedisSource {
     fn receive(&mut self, (suffix, entries, tries): Batch) -> Result<()> {
         let (spec, now, mut tries) = (self.streams().spec(), clock::now(), tries.into_iter());
         let suffix = suffix.as_deref().map(Suffix::from_script);
-        for entry in entries {
+        let unreadable = || Error::Unavailable("Redis packed entries in a form that Forebay cannot read".into());
+        for entry in entry::unpack(&entries).ok_or_else(unreadable)? {
             let tries = tries.next().flatten().as_deref().map(from_json).transpose()?;
             let received = if let Some(suffix) = &suffix {
                 let event = Arc::new(entry.into_event(suffix, &spec.settings, now));

@@ -140,3 +140,20 @@ fn adaptive_concurrency_falls_under_overload_and_climbs_back() {
     assert!((4..=9).contains(&rounds_against(8)));
     assert_eq!(rounds_against(1000), 64);
 }
+
+#[test]
+fn reads_grow_while_the_target_waits_for_a_distant_back_end() {
+    let mut rig = Rig::new(Mode::Push, json!({"concurrency": 8}));
+    rig.publish_plain(5000);
+    let mut largest = 0;
+    for _ in 0..16 {
+        let request = rig.dispatcher.poll_request(rig.now);
+        while let push @ [_, ..] = &*rig.dispatcher.poll_push(rig.now) {
+            rig.dispatcher.handle_outcome(rig.now, push[0].ticket..push[0].ticket + 1, &Outcome::Success, None);
+        }
+        let Some((_, request)) = request else { continue };
+        largest = largest.max(request.reads.log);
+        rig.dispatcher.handle_response(rig.now, 0, rig.feed.exchange(&rig.log, request));
+    }
+    assert!(largest > 200, "{largest}");
+}

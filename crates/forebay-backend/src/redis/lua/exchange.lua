@@ -23,7 +23,8 @@ local function settle()
 end
 
 local events_left, bytes_left, chunk = request.max, request.max_bytes, FIRST_CHUNK
--- Each is {suffix, entries, their tries}; the suffix of redriven letters is nil.
+-- Each is {suffix, entries, their tries}; the suffix of redriven letters is nil. Entries go as one string of MessagePack,
+-- which costs Redis and Forebay far less than nested replies do.
 local batches = {}
 
 local function wanted()
@@ -41,7 +42,7 @@ local function hand_over(suffix, entries, handle_of)
   end
   events_left = events_left - #entries
   chunk = math.max(1, math.min(LARGEST_CHUNK, math.floor(bytes_left / largest)))
-  batches[#batches + 1] = { suffix, entries, handle_of and redis.call('HMGET', TRIES, unpack(handles)) or {} }
+  batches[#batches + 1] = { suffix, cmsgpack.pack(entries), handle_of and redis.call('HMGET', TRIES, unpack(handles)) or {} }
 end
 
 local function read_redriven(after)
