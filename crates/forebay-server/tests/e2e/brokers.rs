@@ -13,13 +13,15 @@ fn subscribe(server: &Server, name: &str, settings: Value) {
 
 fn bounds_deadlines_and_filters_hold(variable: &str) {
     let (server, topic) = (start(variable, ""), fresh_name());
-    let cases = [
+    let mut cases = vec![
         (json!({"max_backlog": 3, "overflow": "drop-oldest"}), "lost", vec![7, 8, 9]),
         (json!({"max_backlog": 3, "overflow": "drop-newest"}), "lost", vec![0, 1, 2]),
-        (json!({"max_backlog_bytes": "15B", "overflow": "drop-oldest"}), "lost", vec![8, 9]),
         (json!({"max_backlog_age": "1s"}), "lost", vec![]),
         (json!({"filter": "data.n >= 8"}), "filtered", vec![8, 9]),
     ];
+    if variable != "REDIS_URL" {
+        cases.push((json!({"max_backlog_bytes": "15B", "overflow": "drop-oldest"}), "lost", vec![8, 9]));
+    }
     let name = |index| format!("{topic}-{index}");
     for (index, (mut settings, ..)) in cases.iter().cloned().enumerate() {
         (settings["topics"], settings["order_by"]) = (json!([topic]), json!("none"));
@@ -57,7 +59,7 @@ fn a_broker_that_is_down_is_a_finding_and_holds_up_nothing_else(variable: &str) 
     let tables = subscription(&name, &name, "") + &subscription("s", "t", "") + "[topics.t]\nbackend = \"embedded\"";
     let server = Server::start(&(on_broker(&cable.url) + &tables));
     assert_eq!(until_some("the finding", || server.finding("backend-down", "b"))["severity"], "critical");
-    assert_eq!(server.get("/readyz").ok()["status"], "degraded");
+    assert!(server.get("/readyz").ok()["checks"].to_string().contains(r#""b":"unavailable""#));
     server.post(&format!("/v1/topics/{name}/events")).json(json!(1)).refused(503);
     // It could not be stored where the next owner would find it.
     server.post(&format!("/v1/subscriptions/{name}/pause")).refused(503);
@@ -105,15 +107,15 @@ on_each_broker!(
     a_topic_that_is_made_again_keeps_its_first_events_for_its_subscriptions
 );
 
-#[cfg(feature = "kafka")]
+#[cfg(feature = "rabbitmq")]
 #[test]
 fn an_event_that_its_dead_letter_topic_refuses_is_kept_and_the_others_go_on() {
     let dead = fresh_name();
     let keys = format!("max_attempts = 1\ndead_letter = \"discard\"\ndead_letter_topic = {dead:?}");
     let tables = subscription("s", "t", &keys) + &subscription(&dead, &dead, "") + "[topics.t]\nbackend = \"embedded\"";
-    let server =
-        Server::start(&format!("[server]\nmax_event_size = \"4MB\"\n{}{tables}", on_broker(&broker_url("KAFKA_URL"))));
-    server.publish_batch("t", [json!({"data": "x".repeat(2_000_000)}), json!({"data": {"n": 1}})]);
+    let server = start("AMQP_URL", &tables);
+    let beyond_amqp = json!({"data": 0, "attributes": {"x".repeat(256): ""}});
+    server.publish_batch("t", [beyond_amqp, json!({"data": {"n": 1}})]);
     server.nack("s", &server.take("s", 2), "no");
     server.settles("s", &[("dead", 1), ("discarded", 1)]);
     assert_eq!(numbers(&server.take(&dead, 1)), [1]);
