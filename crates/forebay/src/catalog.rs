@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use forebay_backend::clock;
 use forebay_backend::embedded::Record;
-use forebay_core::capability::Capability;
+use forebay_core::capability::{BackendKind, Capability};
 use forebay_core::dispatcher::Control;
 use forebay_core::names::check_name;
 use forebay_core::settings::{
-    Config, CreateTopics, EMBEDDED, Resolved, SettingError, Table, check_dead_letter_loop, sharing_errors,
+    Config, CreateTopics, EMBEDDED, Resolved, SettingError, Table, check_dead_letter_loop, rivals,
 };
 use forebay_core::trim::event_cap;
 use futures_util::future::{join_all, try_join_all};
@@ -45,6 +45,8 @@ impl Stored {
 pub(crate) struct Change {
     pub topics: BTreeMap<String, TopicDefinition>,
     pub subscriptions: BTreeMap<String, SubscriptionDefinition>,
+    /// Each orphan with a topic whose queue or group another subscription has taken over, as after a rename.
+    superseded: BTreeSet<(String, String)>,
     stored: Stored,
 }
 
@@ -95,7 +97,8 @@ impl Engine {
         for (name, definition) in &change.topics {
             self.check_topic_change(name, definition)?;
         }
-        for definition in change.subscriptions.values() {
+        for (name, definition) in &change.subscriptions {
+            self.check_group_change(name, definition)?;
             for topic in &definition.settings().topics {
                 if !change.topics.contains_key(topic) && self.existing_topic(topic).is_none() {
                     change.topics.insert(topic.clone(), TopicDefinition::new(config, topic, Table::new())?);
@@ -105,7 +108,7 @@ impl Engine {
         let running: Vec<_> =
             self.all_subscriptions().iter().map(|each| (each.name().to_owned(), each.plan())).collect();
         let unchanged = running.iter().filter(|(name, _)| !change.subscriptions.contains_key(name));
-        let all: Vec<_> =
+        let mut all: Vec<_> =
             unchanged.map(|(name, plan)| (name, &*plan.definition)).chain(&change.subscriptions).collect();
         for (name, definition) in all.iter().filter(|(_, definition)| definition.source != Source::Orphan) {
             let is_new = change.subscriptions.contains_key(*name);
@@ -125,10 +128,19 @@ impl Engine {
             Some(definition) => definition.settings().queue,
             None => self.topics.read().get(name).is_some_and(|topic| topic.setup().definition.settings().queue),
         };
-        // An orphan is left out, so that a subscription can be renamed in the file and keep its group.
-        let reading = all.iter().filter(|(_, definition)| definition.source != Source::Orphan);
-        let errors = sharing_errors(reading.map(|(name, definition)| (name.as_str(), &*definition.resolved)), is_queue);
-        if errors.is_empty() { Ok(()) } else { Err(Error::Settings(errors)) }
+        all.sort_by_key(|(_, definition)| definition.source == Source::Orphan);
+        let mut superseded = BTreeSet::new();
+        for rival in rivals(all.iter().map(|(name, definition)| (name.as_str(), &*definition.resolved)), is_queue) {
+            let plan = running.iter().find(|(name, _)| name == rival.subscription).map(|(_, plan)| plan);
+            let still_reads = plan.is_some_and(|plan| plan.topics.iter().any(|topic| &*topic.name == rival.topic));
+            match change.subscriptions.get(rival.subscription).map(|definition| definition.source) {
+                Some(Source::Orphan) => drop(superseded.insert((rival.subscription.into(), rival.topic.into()))),
+                None if !still_reads => {}
+                _ => return Err(rival.error.into()),
+            }
+        }
+        change.superseded = superseded;
+        Ok(())
     }
 
     /// Holds a handler's own `dead_letter_topic` to the rules for its subscription's.
@@ -142,6 +154,17 @@ impl Engine {
         let all: Vec<_> = self.all_subscriptions().into_iter().map(|each| (each.plan(), each)).collect();
         let others = all.iter().map(|(plan, each)| (each.name(), plan.definition.settings()));
         Ok(check_dead_letter_loop(subscription, &resolved, others)?)
+    }
+
+    /// A group holds the place, the ledger and the dead letters, so another one would leave them behind uncounted.
+    fn check_group_change(&self, name: &str, definition: &SubscriptionDefinition) -> Result<()> {
+        let Some(plan) = self.subscriptions.read().get(name).map(|running| running.plan()) else { return Ok(()) };
+        let (old, new) = (plan.definition.settings(), definition.settings());
+        if old.group != new.group && old.topics.iter().any(|topic| new.topics.contains(topic)) {
+            let why = "its backlog is in its present group, so this cannot change while Forebay runs";
+            return Err(SettingError::new(&["subscriptions", name, "group"], why).into());
+        }
+        Ok(())
     }
 
     fn check_topic_change(&self, name: &str, definition: &TopicDefinition) -> Result<()> {
@@ -160,19 +183,23 @@ impl Engine {
         }
         let partitions = topic.facts().partitions;
         // A count that the start put up with must not fail every reload after it.
-        if new.partitions != old.partitions && new.partitions < partitions {
+        let is_changed = new.partitions != old.partitions;
+        // Kafka has a count of its own, which may be above the default.
+        let applies = topic.kind != BackendKind::Kafka || definition.own.contains_key("partitions");
+        if is_changed && applies && new.partitions < partitions {
             return wrong("partitions", format!("the topic has {partitions} partitions, and they never shrink"));
         }
         Ok(())
     }
 
     /// Makes a completed change, and returns once its embedded feeds are attached.
-    pub async fn apply(self: &Arc<Self>, Change { topics, subscriptions, stored }: Change) -> Result<()> {
+    pub async fn apply(self: &Arc<Self>, Change { topics, subscriptions, superseded, stored }: Change) -> Result<()> {
         let installing = topics.into_iter().map(|(name, definition)| self.install_topic(name, definition, &stored));
         let mut touched: BTreeSet<Arc<str>> = try_join_all(installing).await?.into_iter().collect();
         let mut plans = Vec::new();
         for (name, definition) in subscriptions {
-            let plan = self.plan(&name, definition, &stored)?;
+            let mut plan = self.plan(&name, definition, &stored)?;
+            plan.topics.retain(|topic| !superseded.contains(&(name.clone(), topic.name.to_string())));
             let before = self.subscriptions.read().get(&name).map(|running| running.plan());
             touched.extend(
                 plan.topics.iter().chain(before.iter().flat_map(|plan| &plan.topics)).map(|topic| topic.name.clone()),
@@ -275,7 +302,7 @@ impl Engine {
 
     fn install_subscription(self: &Arc<Self>, name: &str, plan: Plan, stored: &Stored) -> Arc<Subscription> {
         let running = self.subscriptions.read().get(name).cloned();
-        let before = running.as_ref().map(|running| running.plan()).filter(|before| before.group() == plan.group());
+        let before = running.as_ref().map(|running| running.plan());
         let is_enrolled = |topic: &Topic| before.iter().flat_map(|plan| &plan.topics).any(|old| old.name == topic.name);
         for topic in plan.topics.iter().filter(|topic| !topic.is_embedded() && !is_enrolled(topic)) {
             topic.enrol(plan.feed_spec(name));

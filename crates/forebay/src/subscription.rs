@@ -51,10 +51,6 @@ impl Plan {
         }
     }
 
-    pub fn group(&self) -> Option<&str> {
-        self.definition.settings().group.as_deref()
-    }
-
     /// The brokers that its topics are on, perhaps with repeats.
     pub fn brokers(&self) -> impl Iterator<Item = String> {
         self.topics.iter().filter(|topic| !topic.is_embedded()).map(|topic| topic.backend_name())

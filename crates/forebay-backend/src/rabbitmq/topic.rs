@@ -201,6 +201,17 @@ impl RabbitTopic {
         Ok(())
     }
 
+    /// No binding takes every message of a direct exchange. A queue that its owner named may have the right ones.
+    async fn check_routing(&self, spec: &FeedSpec) -> Result<()> {
+        let is_direct = || self.known.lock().drift.iter().any(|drift| drift.theirs == "direct");
+        if spec.group.is_some() || !is_direct() {
+            return Ok(());
+        }
+        self.look_for_drift().await?;
+        let why = format!("{} is a direct exchange; set group to a queue that is bound to it", self.address);
+        if is_direct() { Err(Error::Invalid(why)) } else { Ok(()) }
+    }
+
     fn place(&self, spec: &FeedSpec) -> Result<Place> {
         let name = |role| layout::name(role, &[self.address.as_str(), &spec.subscription]);
         let queue = match (&self.unclaimed, &spec.group) {
@@ -311,6 +322,7 @@ impl Topic for RabbitTopic {
     async fn attach(&self, spec: FeedSpec) -> Result<Attached> {
         let turn = self.known.lock().turns.entry(spec.subscription.clone()).or_default().clone();
         let turn = call(async { Ok::<_, Fault>(turn.lock_owned().await) }).await?;
+        self.check_routing(&spec).await?;
         self.enrol(spec.clone()).await?;
         let place = self.place(&spec)?;
         let side = |queue| layout::ensure_queue(self.link(), queue, self.kind().arguments());
@@ -330,14 +342,6 @@ impl Topic for RabbitTopic {
     async fn enrol(&self, spec: FeedSpec) -> Result<()> {
         self.ensure().await?;
         let Some(unclaimed) = &self.unclaimed else { return Ok(()) };
-        // A queue that its owner named may have the bindings that Forebay cannot guess.
-        if spec.group.is_none() && self.known.lock().drift.iter().any(|drift| drift.theirs == "direct") {
-            return Err(Error::Invalid(format!(
-                "{} is a direct exchange, from which no binding takes every message; name a queue that is bound to it \
-                 with the subscription's group",
-                self.address
-            )));
-        }
         let queue = self.place(&spec)?.queue;
         match spec.group {
             Some(_) => layout::ensure_named_queue(self.link(), &queue, self.named_kind()).await?,

@@ -55,7 +55,8 @@ impl Config {
         }
         errors.extend(sound.iter().flat_map(|(name, subscription)| self.reference_errors(name, subscription)));
         let is_queue = |topic: &str| self.resolve_declared_topic(topic).is_ok_and(|topic| topic.settings.queue);
-        errors.extend(sharing_errors(sound.iter().map(|(name, subscription)| (*name, subscription)), is_queue));
+        let rivals = rivals(sound.iter().map(|(name, subscription)| (*name, subscription)), is_queue);
+        errors.extend(rivals.into_iter().map(|rival| rival.error));
         let routes = DeadLetterRoutes::new(sound.iter().map(|(name, other)| (*name, &other.settings)));
         errors.extend(sound.iter().filter_map(|(name, subscription)| routes.check(name, subscription).err()));
 
@@ -153,25 +154,36 @@ impl Config {
     }
 }
 
-/// Subscriptions that would take events from an earlier one in the list, at a broker.
-pub fn sharing_errors<'a>(
+/// A subscription that would take a topic's events from another, at a broker.
+pub struct Rival<'a> {
+    pub subscription: &'a str,
+    pub topic: &'a str,
+    pub error: SettingError,
+}
+
+/// Of those that share a queue or a group, all but the first in the list.
+pub fn rivals<'a>(
     subscriptions: impl IntoIterator<Item = (&'a str, &'a Resolved<SubscriptionSettings>)>,
     is_queue: impl Fn(&str) -> bool,
-) -> Vec<SettingError> {
+) -> Vec<Rival<'a>> {
     let mut readers = HashMap::new();
-    let mut errors = Vec::new();
+    let mut rivals = Vec::new();
     for (name, subscription) in subscriptions {
         for topic in &subscription.settings.topics {
             let group = (!is_queue(topic)).then(|| subscription.settings.group.as_deref().unwrap_or(name));
-            let Some(other) = readers.insert((topic, group), name) else { continue };
+            let other = *readers.entry((topic, group)).or_insert(name);
+            if other == name {
+                continue;
+            }
             let (key, fault) = match group {
                 None => ("topics", format!("{topic} is a queue, which serves one subscription")),
                 Some(group) => ("group", format!("the group {group} can serve one subscription of {topic}")),
             };
-            errors.push(subscription.blame("subscription", name, key, format!("{fault}, and {other} has it")));
+            let error = subscription.blame("subscription", name, key, format!("{fault}, and {other} has it"));
+            rivals.push(Rival { subscription: name, topic, error });
         }
     }
-    errors
+    rivals
 }
 
 /// Keys of a subscription that its other keys leave without effect.

@@ -87,6 +87,27 @@ fn two_subscriptions_cannot_share_a_group(variable: &str) {
     subscribe(&server, &name, settings.clone());
     let detail = server.put(&format!("/v1/subscriptions/{name}-twin")).json(settings).refused(422);
     assert!(detail.contains(&format!("{name} has it")), "{detail}");
+    let without_group = server.put(&format!("/v1/subscriptions/{name}")).json(json!({"topics": [name]}));
+    assert!(without_group.refused(422).contains("group"));
+}
+
+fn a_renamed_subscription_keeps_its_group_when_the_orphan_is_deleted(variable: &str) {
+    let name = fresh_name();
+    let config = |label| {
+        on_broker(&broker_url(variable))
+            + &subscription(&format!("{name}-{label}"), &name, &format!("group = {name:?}"))
+    };
+    let (server, old, new) = (Server::start(&config("old")), format!("{name}-old"), format!("{name}-new"));
+    until("it to attach", || server.status(&old)["state"] == "active");
+    server.publish_numbers(&name, 0..3, 1);
+    server.ack(&old, &server.take(&old, 1));
+    assert!(server.reload(&config("new")));
+    server.put(&format!("/v1/topics/{name}-other")).json(json!({})).ok();
+    until("it to attach", || server.status(&new)["state"] == "active");
+    server.delete(&format!("/v1/subscriptions/{old}")).ok();
+    server.publish_numbers(&name, 3..4, 1);
+    server.settles(&new, &[("lag", 3), ("lost", 0)]);
+    assert_eq!(numbers(&server.drain(&new)), [1, 2, 3]);
 }
 
 fn a_topic_that_is_made_again_keeps_its_first_events_for_its_subscriptions(variable: &str) {
@@ -104,6 +125,7 @@ on_each_broker!(
     a_broker_that_is_down_is_a_finding_and_holds_up_nothing_else,
     a_change_that_the_broker_cannot_make_is_refused,
     two_subscriptions_cannot_share_a_group,
+    a_renamed_subscription_keeps_its_group_when_the_orphan_is_deleted,
     a_topic_that_is_made_again_keeps_its_first_events_for_its_subscriptions
 );
 

@@ -254,7 +254,7 @@ impl Worker {
         let must_resort = desk.dispatcher.configure(now, new.clone(), self.consumers.mode());
         desk.dispatcher.set_orphaned(plan.definition.source == Source::Orphan);
         // A feed may be waiting to publish to the old dead-letter topic.
-        let is_rewired = old.group != new.group || old.retry.dead_letter_topic != new.retry.dead_letter_topic;
+        let is_rewired = old.retry.dead_letter_topic != new.retry.dead_letter_topic;
         self.relink(desk, must_resort || is_rewired);
     }
 

@@ -81,7 +81,7 @@ impl KafkaTopic {
             Ok(spec.own_keys.contains(key) || (wanted && self.is_ours(measure).await?))
         };
         let (wanted, existing) = (settings::partitions(&spec.settings), measure.shape.partitions);
-        if wanted < existing && changed.contains("partitions") && may_set("partitions").await? {
+        if wanted < existing && changed.contains("partitions") && spec.own_keys.contains("partitions") {
             let why = format!("{name} has {existing} partitions, and partitions never shrink; it cannot have {wanted}");
             return Err(Error::Invalid(why));
         }

@@ -173,6 +173,6 @@ async fn a_direct_exchange_is_refused_rather_than_read_in_vain() {
     let (rig, native) = start().await;
     let durable = lapin::options::ExchangeDeclareOptions { durable: true, ..Default::default() };
     native.0.exchange_declare((*rig.name).into(), ExchangeKind::Direct, durable, table([])).await.unwrap();
-    let refusal = rig.topic().await.enrol(rig.feed_spec("a", Start::Earliest).await).await;
+    let refusal = rig.topic().await.attach(rig.feed_spec("a", Start::Earliest).await).await;
     assert!(matches!(refusal, Err(Error::Invalid(why)) if why.contains("direct exchange")));
 }

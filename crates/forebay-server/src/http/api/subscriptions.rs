@@ -123,10 +123,14 @@ fn applied(call: &Call, applied: Applied) -> Answer {
 }
 
 async fn delete(call: Arc<Call>) -> Answer {
-    let status = call.app.engine.subscription(&call.name);
+    // Its place and dead letters are its owner's to delete. Its settings are kept here too.
+    if let Err(forebay::Error::Elsewhere { url, .. }) = call.app.engine.subscription(&call.name) {
+        let answer = Box::pin(call.app.peers.forward(&call, &url)).await?;
+        if !matches!(answer.status(), StatusCode::NO_CONTENT | StatusCode::NOT_FOUND) {
+            return Ok(answer);
+        }
+    }
     call.app.engine.delete_subscription(&call.name).await?;
-    // Its place and dead letters are its owner's to delete, so the request goes on there.
-    status?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
