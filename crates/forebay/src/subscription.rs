@@ -100,7 +100,22 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub fn expect_turn_by(&self, time: Timestamp) {
+    /// Awaits what wakes the worker, which is late from `due` on. Polling runs handlers and pushes, so from the start of
+    /// a poll the worker is late until it next waits.
+    pub async fn watched<T>(&self, due: Timestamp, waking: impl Future<Output = T>) -> T {
+        let mut waking = std::pin::pin!(waking);
+        std::future::poll_fn(|context| {
+            self.expect_turn_by(clock::now());
+            let polled = waking.as_mut().poll(context);
+            if polled.is_pending() {
+                self.expect_turn_by(due);
+            }
+            polled
+        })
+        .await
+    }
+
+    fn expect_turn_by(&self, time: Timestamp) {
         self.turn_due_at.store(time.as_micros(), Ordering::Relaxed);
     }
 }

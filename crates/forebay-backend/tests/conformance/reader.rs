@@ -28,7 +28,7 @@ impl Held {
     }
 
     fn place(&self) -> Place {
-        Place { seq: self.row.seq, copy: self.row.copy, row: self.shelved.then_some(self.row.rank) }
+        Place::of(&self.row, self.shelved)
     }
 
     pub fn finish(&self, fate: Fate) -> Change {

@@ -53,3 +53,15 @@ fn either_server_answers_for_a_subscription_until_its_owner_dies() {
     until("the take-over", || owns(&other, &name));
     assert_eq!(other.get(&path).token("admin").ok()["ledger"]["dead"], 1);
 }
+
+#[test]
+fn requests_are_forwarded_to_the_url_that_the_owner_advertises() {
+    let (front, name) = (Target::start(), fresh_name());
+    let tables = on_broker(&broker_url("REDIS_URL")) + &subscription(&name, &name, "");
+    let owner = Server::start(&format!("[server]\nadvertise = {:?}\n{tables}", front.url.replace("/hook", "")));
+    until("it to attach", || owner.status(&name)["state"] == "active");
+    let other = Server::start(&tables);
+    let path = format!("/v1/subscriptions/{name}/ack");
+    until("a forwarded request", || other.post(&path).json(json!({"receipts": []})).send().status == 204);
+    assert!(front.pushes().iter().any(|request| request.path == path));
+}

@@ -140,16 +140,20 @@ impl Worker {
         let mut alarm = std::pin::pin!(tokio::time::sleep(Duration::ZERO));
         let mut alarm_at = Some(Timestamp::MIN);
         let (mut jobs, mut landings) = (Vec::new(), Vec::new());
-        let mut worked = Duration::ZERO;
+        let (mut worked, mut turn_due_at) = (Duration::ZERO, Timestamp::MAX);
         loop {
             let mut message = None;
-            tokio::select! {
-                biased;
-                Some(done) = self.jobs.next() => jobs.push(done),
-                Some(done) = self.consumers.flights.next() => landings.push(done),
-                next = inbox.recv() => message = Some(match next { Some(next) => next, None => return }),
-                () = &mut alarm, if alarm_at.is_some() => alarm_at = None,
-            }
+            let waking = async {
+                tokio::select! {
+                    biased;
+                    Some(done) = self.jobs.next() => jobs.push(done),
+                    Some(done) = self.consumers.flights.next() => landings.push(done),
+                    next = inbox.recv() => message = Some(next?),
+                    () = &mut alarm, if alarm_at.is_some() => alarm_at = None,
+                }
+                Some(())
+            };
+            let Some(()) = shared.watched(turn_due_at, waking).await else { return };
             // Jobs and flights do their work when polled, so not under the lock.
             landings.extend(std::iter::from_fn(|| self.consumers.flights.next().now_or_never().flatten()));
             jobs.extend(std::iter::from_fn(|| self.jobs.next().now_or_never().flatten()));
@@ -157,7 +161,6 @@ impl Worker {
             let (now, deadline) = {
                 let desk = &mut *shared.desk.lock();
                 let now = clock::now();
-                shared.expect_turn_by(now);
                 desk.has_changed = true;
                 desk.read_extents();
                 // Time first, so that an input is judged against an absence or a lease that has already run out.
@@ -171,7 +174,7 @@ impl Worker {
             };
             shared.room.notify_waiters();
             let waiting_since = self.links.iter().filter_map(Link::waiting_since);
-            shared.expect_turn_by(waiting_since.chain(deadline).min().map_or(Timestamp::MAX, |due| due.max(now)));
+            turn_due_at = waiting_since.chain(deadline).min().map_or(Timestamp::MAX, |due| due.max(now));
 
             // An alarm that is too early costs one idle turn, which is cheaper than moving it on every turn.
             if let Some(deadline) = deadline.filter(|deadline| alarm_at.is_none_or(|at| *deadline < at)) {

@@ -129,3 +129,26 @@ fn a_boxed_error_or_a_text_becomes_a_failure() {
     let boxed: Box<dyn std::error::Error + Send + Sync> = "boxed".into();
     assert_eq!([Failure::from(boxed).reason, Failure::from("text").reason], ["boxed", "text"]);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_worker_that_a_handler_blocks_is_reported_stuck_until_it_goes_on() {
+    let (forebay, _folder) = open(json!({"topics": ["t"], "timeout": "10m"})).await;
+    forebay.publish("t", number(0)).await.unwrap();
+    let (release, gate) = std::sync::mpsc::channel::<()>();
+    let (gate, mut options) = (Arc::new(Mutex::new(gate)), HandlerOptions::default());
+    options.only_waits = true;
+    let blocking = move |_| {
+        let gate = gate.clone();
+        async move { Ok(gate.lock().recv()?) }
+    };
+    forebay.handle_with("s", options, blocking).await.unwrap();
+    // The blocked thread may be the one that drives the runtime's timers.
+    let is_stuck = || {
+        std::thread::sleep(Duration::from_millis(100));
+        forebay.health().stuck_workers == ["s"]
+    };
+    assert!(std::iter::repeat_with(is_stuck).take(1200).any(|stuck| stuck));
+    release.send(()).unwrap();
+    settles(&forebay, |ledger| ledger.acked == 1).await;
+    assert!(forebay.health().stuck_workers.is_empty());
+}

@@ -2,8 +2,8 @@
 
 use forebay_backend::{Error, TopicSpec};
 use forebay_core::feed::Request;
-use forebay_core::ledger::LossReason;
-use forebay_core::settings::Durability;
+use forebay_core::ledger::{Fate, LossReason};
+use forebay_core::settings::{Durability, Start};
 use lapin::types::AMQPValue;
 
 use super::{own_queue, queue_spec, queue_topic, start, table, text};
@@ -119,4 +119,42 @@ async fn the_journal_is_compacted_and_keeps_the_account_and_tries() {
     assert!(native.ready(&own_queue(&rig).replace(".queue/", ".state/")).await < 200);
     let mut reader = rig.reader(&topic, "a").await;
     assert_eq!((reader.standing.tally.acked, reader.expect([0]).await[0].attempts()), (COUNT - 1, 2));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn durability_chooses_the_kind_of_queue_and_of_message() {
+    use Durability::{Disk, Memory, Replicated};
+    for (durability, kind, delivery_mode) in [(Replicated, "quorum", 2), (Disk, "classic", 2), (Memory, "classic", 1)] {
+        let (rig, native) = start().await;
+        let replication_factor = (durability == Replicated).then_some(1);
+        let spec = topic_spec(&["durability"], |topic| {
+            (topic.durability, topic.replication_factor) = (Some(durability), replication_factor);
+        });
+        let topic = rig.backend.open_topic(&rig.name, spec).await.unwrap();
+        topic.enrol(rig.feed_spec("a", Start::Earliest).await).await.unwrap();
+        publish(&topic, 0..1).await;
+        assert_eq!(*native.get(&own_queue(&rig)).await.properties.delivery_mode(), Some(delivery_mode));
+        // The broker refuses a declaration that differs from the queue.
+        let mut arguments = table([("x-queue-type", text(kind))]);
+        if durability == Replicated {
+            arguments.insert("x-delivery-limit".into(), AMQPValue::LongInt(i32::MAX));
+            arguments.insert("x-quorum-initial-group-size".into(), AMQPValue::LongLongInt(1));
+        }
+        native.declare(&own_queue(&rig), arguments).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_queue_that_is_deleted_between_acks_leaves_each_event_counted_once() {
+    let (rig, native) = start().await;
+    let (topic, mut reader, _) = rig.filled(50).await;
+    let held = reader.take(10).await;
+    reader.expect_waiting(40).await;
+    native.0.queue_delete(own_queue(&rig).into(), Default::default()).await.unwrap();
+    let mut acks = held.iter().map(|held| held.finish(Fate::Acked));
+    let mut next = || Request { changes: acks.next().into_iter().collect(), ..Request::default() };
+    until("the feed to die", async || reader.exchange(next()).await.err()).await;
+    drop(reader);
+    let tally = rig.reader(&topic, "a").await.standing.tally;
+    assert_eq!(tally.acked + tally.lost, 50, "{tally:?}");
 }
