@@ -99,7 +99,8 @@ impl Options {
         ]);
         config
             .set("enable.idempotence", "true")
-            .set("message.timeout.ms", "8000")
+            // Well past the writer's own time-out, which must come first.
+            .set("message.timeout.ms", "60000")
             .set("message.max.bytes", RECORD_BYTES_MAX.to_string());
         config
     }

@@ -1,17 +1,22 @@
 //! Confirmed, ordered writes.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use rdkafka::ClientConfig;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::message::OwnedHeaders;
 use rdkafka::producer::future_producer::Delivery;
-use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord, Producer};
+use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord, Producer, PurgeConfig};
+use tokio::time::{Instant, timeout_at};
 
 use super::cluster::{Detached, Quiet, REQUEST};
+
+const WRITE_TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(Default)]
 pub(super) struct Outgoing {
@@ -32,41 +37,64 @@ impl Outgoing {
 
 pub(super) struct Writer {
     config: ClientConfig,
-    producer: Mutex<Arc<Detached<FutureProducer<Quiet>>>>,
+    session: Mutex<Arc<Session>>,
+}
+
+/// One idempotent producer. When librdkafka times a record out, it sends the other pending ones again under a new
+/// epoch, and Kafka stores those twice. So a write that runs out of time ends the session, with all that is pending.
+struct Session {
+    producer: Detached<FutureProducer<Quiet>>,
+    has_ended: AtomicBool,
+}
+
+impl Session {
+    fn new(config: &ClientConfig) -> KafkaResult<Arc<Self>> {
+        Ok(Arc::new(Self { producer: Detached::new(config.create_with_context(Quiet)?), has_ended: false.into() }))
+    }
+
+    async fn confirm(self: Arc<Self>, reports: Vec<DeliveryFuture>, until: Instant) -> KafkaResult<Vec<Delivery>> {
+        let Ok(reports) = timeout_at(until, join_all(reports)).await else {
+            self.has_ended.store(true, Ordering::Release);
+            self.producer.purge(PurgeConfig::default().queue().inflight().non_blocking());
+            return Err(KafkaError::MessageProduction(RDKafkaErrorCode::MessageTimedOut));
+        };
+        reports
+            .into_iter()
+            .map(|report| report.map_err(|_| KafkaError::Canceled)?.map_err(|(error, _)| error))
+            .collect()
+    }
 }
 
 impl Writer {
     pub fn new(config: ClientConfig) -> KafkaResult<Self> {
-        Ok(Self { producer: Mutex::new(Arc::new(Detached::new(config.create_with_context(Quiet)?))), config })
+        Ok(Self { session: Mutex::new(Session::new(&config)?), config })
     }
 
-    /// An idempotent producer that has lost track of its sequence refuses everything, so it is replaced.
-    fn producer(&self) -> KafkaResult<Arc<Detached<FutureProducer<Quiet>>>> {
-        let mut producer = self.producer.lock();
-        if let Some((_, why)) = producer.client().fatal_error() {
-            tracing::warn!("replacing the Kafka producer: {why}");
-            *producer = Arc::new(Detached::new(self.config.create_with_context(Quiet)?));
+    fn session(&self) -> KafkaResult<Arc<Session>> {
+        let mut session = self.session.lock();
+        // A producer that has lost track of its sequence refuses everything.
+        let fault = session.producer.client().fatal_error();
+        fault.iter().for_each(|(_, why)| tracing::warn!("replacing the Kafka producer: {why}"));
+        if fault.is_some() || session.has_ended.load(Ordering::Acquire) {
+            *session = Session::new(&self.config)?;
         }
-        Ok(producer.clone())
+        Ok(session.clone())
     }
 
     /// Makes the producer see that a topic has appeared or grown, which it would take minutes to. Blocks.
     pub fn notice(&self, topic: &str) -> KafkaResult<()> {
-        self.producer()?.client().fetch_metadata(Some(topic), REQUEST).map(drop)
+        self.session()?.producer.client().fetch_metadata(Some(topic), REQUEST).map(drop)
     }
 
     /// Returns once every in-sync replica has every record. After an error, any of them may have been stored.
     pub async fn write(&self, topic: &str, records: Vec<Outgoing>) -> KafkaResult<Vec<Delivery>> {
-        let producer = self.producer()?;
+        let (session, until) = (self.session()?, Instant::now() + WRITE_TIMEOUT);
         let mut reports = Vec::with_capacity(records.len());
         for record in records {
-            reports.push(enqueue(&producer, topic, record).await?);
+            reports.push(enqueue(&session.producer, topic, record).await?);
         }
-        let mut deliveries = Vec::with_capacity(reports.len());
-        for report in reports {
-            deliveries.push(report.await.map_err(|_| KafkaError::Canceled)?.map_err(|(error, _)| error)?);
-        }
-        Ok(deliveries)
+        // On a task of its own, so that the time-out holds even if the caller stops waiting.
+        tokio::spawn(session.confirm(reports, until)).await.unwrap_or(Err(KafkaError::Canceled))
     }
 }
 

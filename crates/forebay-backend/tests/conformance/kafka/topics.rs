@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use forebay_backend::{Error, TopicSpec};
+use forebay_backend::{Browse, Error, TopicSpec};
 use forebay_core::diagnosis::Drift;
 use forebay_core::event::NewEvent;
 
 use super::native::Native;
 use crate::reader::numbers;
-use crate::rig::{KAFKA, Rig, append, topic_spec, until};
+use crate::rig::{KAFKA, Rig, append, number, numbered, topic_spec, until};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -78,4 +78,26 @@ async fn what_kafka_cannot_have_is_refused_by_name() {
     let spec = topic_spec(&["replication_factor"], |topic| topic.replication_factor = Some(9));
     let refusal = rig.backend.open_topic(&rig.name, spec).await.err().unwrap().to_string();
     assert!(refusal.contains("needs 9 brokers"), "{refusal}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_publish_that_times_out_does_not_get_another_stored_twice() {
+    let rig = Rig::alone(&KAFKA).await;
+    let (topic, reader, _) = rig.filled(1).await;
+    reader.close().await;
+    rig.control_broker("pause").await;
+    // The broker's socket holds both. The second is late enough to have time left when the first has none.
+    let first = async {
+        assert!(topic.append(vec![numbered(1)]).await.is_err());
+        rig.control_broker("resume").await;
+    };
+    let second = async {
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        topic.append(vec![numbered(2)]).await
+    };
+    let ((), _either_way) = tokio::join!(first, second);
+    until("a later publish", async || topic.append(vec![numbered(3)]).await.ok()).await;
+    let stored = topic.browse(Browse::FromStart, 100).await.unwrap().items;
+    let stored: Vec<_> = stored.iter().map(|event| number(event)).collect();
+    assert_eq!(BTreeSet::from_iter(&stored).len(), stored.len(), "{stored:?}");
 }
