@@ -24,7 +24,8 @@ GROUPS: dict[str, tuple[Group, bool]] = {
     "growth": (scale.growth, False),
     "trim": (scale.trim, False),
     "lab": (lab.lab, False),
-    "brokers": (brokers.brokers, False),
+    "brokers": (brokers.brokers, True),
+    "broker-memory": (brokers.broker_memory, False),
 }
 
 

@@ -92,8 +92,9 @@ impl Dispatcher {
             Mode::Pull => (self.pull_size.min(limit), self.pull_size.min(free)),
             Mode::Push | Mode::Handler => (limit * self.push_batch(), free * self.push_batch()),
         };
-        // Two round trips' worth only sustains the present pace. With a third, a consumer that was held back speeds up.
-        let rounds = if self.mode == Mode::Pull { 2 } else { 3 };
+        // Two round trips' worth only sustains the present pace. With a third, a consumer that waits for reads speeds
+        // up; one that waits for its keys would not.
+        let rounds = if self.mode == Mode::Pull || track.lanes.behind.events > 0 { 2 } else { 3 };
         let ahead = (2 * appetite).max(rounds * track.recent_handouts).max(settings.batch_size as usize);
         let ahead = ahead.min(READ_AHEAD_MAX);
         let is_closed = self.breaker.state(now) == CircuitState::Closed;
