@@ -172,7 +172,7 @@ impl Dispatcher {
         let track = feed.track.as_mut().filter(|_| feed.stale_pushes == 0)?;
         loop {
             let row = &track.first_ready()?.row;
-            // An event that has been rejected would only get the next batch split too.
+            // An event that has failed might fail the next batch too.
             let alone = row.tries.as_ref().is_some_and(|tries| tries.alone || (is_push && tries.attempts > 0));
             let Row { rank, size, born, since, .. } = *row;
             if let (at, fate) = track.doom(&self.rules, born, since)

@@ -78,7 +78,7 @@ impl Dispatcher {
         let was_probe = self.breaker.is_probe(tickets.start);
         let Some(&first) = self.flights.get(&tickets.start) else { return };
         let is_batch = tickets.end - tickets.start > 1;
-        let is_split = is_batch && matches!(outcome, Outcome::Rejected { .. } | Outcome::TimedOut { .. });
+        let is_split = is_batch && matches!(outcome, Outcome::Rejected { .. });
         if is_split {
             self.pace(now, &first, outcome);
         } else {

@@ -109,6 +109,18 @@ fn a_rejected_batch_is_halved_until_the_bad_event_stands_alone() {
 }
 
 #[test]
+fn a_batch_that_times_out_spends_an_attempt_counts_once_and_is_retried_singly() {
+    let mut rig = Rig::new(Mode::Push, json!({"push_batch": 8, "max_attempts": 2, "retry_delay": "0s"}));
+    let timed_out = || Outcome::TimedOut { error: "no answer".into() };
+    rig.publish_plain(4);
+    let batch = rig.push();
+    rig.answer(&batch, &timed_out());
+    assert_eq!((batch.len(), rig.vitals().consecutive_failures), (4, 1));
+    assert_eq!(rig.serve(|ids| if ids == [3] { timed_out() } else { Outcome::Success }), [[1], [2], [3], [4]]);
+    assert_eq!((rig.ledger().acked, rig.ledger().dead), (3, 1));
+}
+
+#[test]
 fn retry_after_holds_every_event_and_not_only_the_one_that_met_it() {
     let mut rig = Rig::new(Mode::Push, json!({}));
     rig.publish_plain(3);
