@@ -104,12 +104,12 @@ impl Filter {
     }
 }
 
-/// Runs a recursive compiler, whose frames are far too large for a worker's stack, on a stack of its own.
-pub fn on_deep_stack<T: Send>(compile: impl FnOnce() -> Result<T, String> + Send) -> Result<T, String> {
+/// Runs a recursion that may be too deep for a worker's stack on a stack of its own.
+pub fn on_deep_stack<T: Send>(work: impl FnOnce() -> Result<T, String> + Send) -> Result<T, String> {
     std::thread::scope(|scope| {
         let builder = std::thread::Builder::new().stack_size(64 * 1024 * 1024);
-        let compiling = builder.spawn_scoped(scope, compile).map_err(|error| error.to_string())?;
-        compiling.join().unwrap_or_else(|_| Err("it cannot be compiled".into()))
+        let working = builder.spawn_scoped(scope, work).map_err(|error| error.to_string())?;
+        working.join().unwrap_or_else(|_| Err("it cannot be processed".into()))
     })
 }
 

@@ -1,94 +1,62 @@
 //! A topic's JSON Schema.
 
-use std::collections::HashSet;
+mod outline;
+
 use std::fmt::Display;
 
 use forebay_core::filter::on_deep_stack;
 use jsonschema::{ValidationError, Validator};
 use serde_json::Value;
 
+use outline::{LEVELS_MAX, Outline};
+
 /// An error may quote a part of the event, which can be as large as the event.
 const MESSAGE_CHARS_MAX: usize = 300;
-/// Compiling and checking take stack in proportion to this.
-const LEVELS_MAX: usize = 600;
-/// The most parts of a schema that may be visited, for one part of an event, to say where the event is wrong.
-const EXPLAINING_STEPS_MAX: usize = 200_000;
 
 #[derive(Debug)]
 pub struct Schema {
     validator: Validator,
-    /// The document, if it has choices. A failed choice is explained branch by branch, with nothing remembered, so
-    /// choices that lead to further choices can take exponential time.
-    with_choices: Option<Value>,
+    outline: Outline,
 }
 
 impl Schema {
     /// The error gives the position in `document`. A `$ref` never leads to a URL or a file.
     pub fn compile(document: &Value) -> Result<Self, String> {
         on_deep_stack(|| {
-            if !is_shallow(document, document, LEVELS_MAX, &mut HashSet::new()) {
-                return Err(format!("the schema nests more than {LEVELS_MAX} levels deep, following each $ref"));
-            }
+            let outline = Outline::of(document)?;
             let built = jsonschema::options().offline().should_validate_formats(true).build(document);
             let validator =
                 built.map_err(|error| format!("not a usable JSON Schema: {}", located(&error, "the top")))?;
-            let text = document.to_string();
-            let has_choices = text.contains("\"anyOf\"") || text.contains("\"oneOf\"");
-            Ok(Self { validator, with_choices: has_choices.then(|| document.clone()) })
+            Ok(Self { validator, outline })
         })
     }
 
     /// The error names the path of the first field that is wrong.
     pub fn check(&self, body: &[u8]) -> Result<(), String> {
         let data: Value = serde_json::from_slice(body).map_err(|error| format!("the body is not JSON: {error}"))?;
-        if let Some(document) = &self.with_choices {
-            if self.validator.is_valid(&data) {
+        // A recursive schema may be gone through once for each level of the data.
+        if self.outline.is_recursive && self.outline.levels * (depth(&data) + 1) > LEVELS_MAX {
+            return on_deep_stack(|| self.judge(&data));
+        }
+        self.judge(&data)
+    }
+
+    fn judge(&self, data: &Value) -> Result<(), String> {
+        if self.outline.has_choices {
+            if self.validator.is_valid(data) {
                 return Ok(());
             }
-            let mut steps = EXPLAINING_STEPS_MAX;
-            if !unfolds_within(document, document, depth(&data), LEVELS_MAX, &mut steps) {
+            if !self.outline.is_quick_to_explain(depth(data)) {
                 return Err("it fails the schema, whose choices nest too deeply here to name the field".into());
             }
         }
-        self.validator.validate(&data).map_err(|error| located(&error, "the top of the body"))
+        self.validator.validate(data).map_err(|error| located(&error, "the top of the body"))
     }
 }
 
 fn depth(data: &Value) -> usize {
     let fields = data.as_object().into_iter().flat_map(|fields| fields.values());
     fields.chain(data.as_array().into_iter().flatten()).map(|inner| 1 + depth(inner)).max().unwrap_or(0)
-}
-
-/// Whether `value` ends within `levels` and `steps`, following every `$ref` that data of this `depth` could reach.
-fn unfolds_within(document: &Value, value: &Value, depth: usize, levels: usize, steps: &mut usize) -> bool {
-    let (Some(levels), Some(steps_left)) = (levels.checked_sub(1), steps.checked_sub(1)) else { return false };
-    *steps = steps_left;
-    let mut unfolds = |inner: &Value, depth| unfolds_within(document, inner, depth, levels, steps);
-    match value {
-        Value::Array(items) => items.iter().all(|item| unfolds(item, depth)),
-        Value::Object(fields) => fields.iter().all(|(keyword, inner)| match (keyword.as_str(), inner) {
-            ("$defs" | "definitions", _) => true,
-            ("$ref", Value::String(reference)) => {
-                let target = reference.strip_prefix('#').and_then(|pointer| document.pointer(pointer));
-                target.is_none_or(|target| unfolds(target, depth))
-            }
-            ("properties" | "patternProperties" | "additionalProperties" | "items" | "prefixItems", _) => {
-                depth.checked_sub(1).is_none_or(|depth| unfolds(inner, depth))
-            }
-            _ => unfolds(inner, depth),
-        }),
-        _ => true,
-    }
-}
-
-/// Whether `value` ends within `levels`, following each `$ref` the first time that it is met.
-fn is_shallow<'a>(document: &'a Value, value: &'a Value, levels: usize, seen: &mut HashSet<&'a str>) -> bool {
-    let Some(levels) = levels.checked_sub(1) else { return false };
-    let pointer = value.get("$ref").and_then(Value::as_str).and_then(|reference| reference.strip_prefix('#'));
-    let target = pointer.filter(|pointer| seen.insert(pointer)).and_then(|pointer| document.pointer(pointer));
-    let fields = value.as_object().into_iter().flat_map(|fields| fields.values());
-    let items = value.as_array().into_iter().flatten();
-    target.into_iter().chain(fields).chain(items).all(|inner| is_shallow(document, inner, levels, seen))
 }
 
 fn located(error: &ValidationError, top: &str) -> String {
@@ -159,14 +127,60 @@ mod tests {
         }
     }
 
+    /// Each way to name the definition `n`: what it says of itself, and a reference to it.
+    const NAMINGS: [fn(usize) -> (Value, Value); 5] = [
+        |n| (json!({}), json!({"$ref": format!("#/$defs/d{n}")})),
+        |n| (json!({}), json!({"$ref": format!("#/%24defs/d{n}")})),
+        |n| (json!({"$anchor": format!("a{n}")}), json!({"$ref": format!("#a{n}")})),
+        |n| (json!({"$id": format!("urn:part:{n}")}), json!({"$ref": format!("urn:part:{n}")})),
+        |n| (json!({"$dynamicAnchor": format!("a{n}")}), json!({"$dynamicRef": format!("#a{n}")})),
+    ];
+
+    fn document(naming: fn(usize) -> (Value, Value), top: Value, definitions: impl Iterator<Item = Value>) -> Value {
+        let named = definitions.enumerate().map(|(n, mut definition)| {
+            definition.as_object_mut().unwrap().append(naming(n).0.as_object_mut().unwrap());
+            (format!("d{n}"), definition)
+        });
+        json!({"allOf": top, "$defs": named.collect::<Value>()})
+    }
+
+    fn chain(naming: fn(usize) -> (Value, Value), length: usize, end: Value) -> impl Iterator<Item = Value> {
+        (1..=length).map(move |next| json!({"allOf": [naming(next).1]})).chain([end])
+    }
+
     #[test]
-    fn a_long_chain_of_references_does_not_overflow_the_stack() {
-        let link = |n: usize| (n.to_string(), json!({"allOf": [{"$ref": format!("#/$defs/{}", n + 1)}]}));
-        let chain = |length: usize| {
-            let links: Value = (0..length).map(link).chain([(length.to_string(), json!({"type": "string"}))]).collect();
-            Schema::compile(&json!({"$ref": "#/$defs/0", "$defs": links}))
-        };
-        assert!(chain(LEVELS_MAX / 3 - 2).unwrap().check(b"1").unwrap_err().contains("string"));
-        assert!(chain(5000).unwrap_err().contains("levels deep"));
+    fn a_long_chain_of_references_is_refused_however_it_is_named_and_entered() {
+        for naming in NAMINGS {
+            let compile =
+                |length, top| Schema::compile(&document(naming, top, chain(naming, length, json!({"type": "string"}))));
+            let longest = compile(LEVELS_MAX / 3 - 3, json!([naming(0).1])).unwrap();
+            assert!(longest.check(b"1").unwrap_err().contains("string"));
+            let from_the_far_end = (0..50).rev().map(|n| naming(n * 100).1).collect();
+            for top in [json!([naming(0).1]), from_the_far_end] {
+                assert!(compile(5000, top).unwrap_err().contains("levels deep"));
+            }
+        }
+    }
+
+    #[test]
+    fn the_deepest_event_goes_round_the_longest_circle_without_overflowing_the_stack() {
+        let naming = NAMINGS[0];
+        let circle = chain(naming, LEVELS_MAX / 3 - 3, json!({"type": "array", "items": naming(0).1}));
+        let schema = Schema::compile(&document(naming, json!([naming(0).1]), circle)).unwrap();
+        let nested = |core| format!("{}{core}{}", "[".repeat(127), "]".repeat(127));
+        assert_eq!(schema.check(nested("").as_bytes()), Ok(()));
+        assert!(schema.check(nested("1").as_bytes()).unwrap_err().starts_with("at /0/0/0/"));
+    }
+
+    #[test]
+    fn choices_that_lead_to_choices_are_not_explained_for_ever() {
+        for (naming, field) in NAMINGS.into_iter().zip(["a", "definitions", "$defs", "a", "a"]) {
+            let branch = |other: &str| json!({"type": "object", "properties": {field: naming(0).1, other: true}});
+            let choice = json!({"anyOf": [branch("b"), branch("c")]});
+            let schema = Schema::compile(&document(naming, json!([naming(0).1]), [choice].into_iter())).unwrap();
+            let nested = |depth| (0..depth).fold(json!(1), |inner, _| json!({field: inner})).to_string();
+            assert!(schema.check(nested(2).as_bytes()).unwrap_err().starts_with("at "));
+            assert!(schema.check(nested(60).as_bytes()).unwrap_err().contains("nest too deeply"));
+        }
     }
 }
