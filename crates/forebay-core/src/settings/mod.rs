@@ -12,7 +12,7 @@ mod types;
 mod units;
 
 pub use config::{Config, Origin, Resolved, SettingError, Table};
-pub use fit::{Rival, check_dead_letter_loop, rivals};
+pub use fit::{DeadLetterRoutes, Rival, check_dead_letter_loop, rivals};
 pub use push::{MASK, mask_url, signing_key};
 pub use types::*;
 pub use units::{parse_duration, parse_size, show_duration, show_size};

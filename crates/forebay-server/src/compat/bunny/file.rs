@@ -7,8 +7,8 @@ use std::time::Duration;
 use forebay::transport::Endpoint;
 use forebay::{Backoff, DeadLetterPolicy, RetryPolicy};
 use forebay_core::names::nearest;
-use forebay_core::settings::Secret;
 use forebay_core::settings::keys::{ATTEMPTS_MAX, BACKOFF};
+use forebay_core::settings::{DeadLetterRoutes, Secret};
 use serde_json::Value;
 
 use super::identity::{Gate, Identity};
@@ -98,7 +98,8 @@ impl BunnyFile {
         let consumers = reader.entries(&root, "consumers", &["queueName", "identities"]);
         let consumers: Vec<_> = consumers.into_iter().filter_map(|node| reader.consumer(node)).collect();
         let subscribers = reader.entries(&root, "subscribers", &SUBSCRIBER_KEYS);
-        let subscribers = subscribers.into_iter().filter_map(|node| reader.subscriber(node)).collect();
+        let subscribers: Vec<_> = subscribers.into_iter().filter_map(|node| reader.subscriber(node)).collect();
+        reader.refuse_loops(&subscribers);
         reader.refuse_repeats("publisher", publishers.iter().map(|publisher| &publisher.queue));
         reader.refuse_repeats("consumer", consumers.iter().map(|consumer| &consumer.queue));
 
@@ -324,14 +325,19 @@ impl Reader {
             (true, None) => {
                 self.refuse(node, KEY, format!("is required, since {}'s deadLetterPolicy is dlq", own.name))
             }
-            (true, Some(_)) => match self.queue(node, KEY)? {
-                queue if queue.name == own.name => self.refuse(
-                    node,
-                    KEY,
-                    format!("dead letters would loop: {} is this subscriber's own queue", own.name),
-                ),
-                queue => Some(queue),
-            },
+            (true, Some(_)) => self.queue(node, KEY),
+        }
+    }
+
+    /// A subscription has only its first subscriber's settings, so the others' loops show nowhere else.
+    fn refuse_loops(&mut self, subscribers: &[Subscriber]) {
+        let moves =
+            || subscribers.iter().filter_map(|each| Some((&each.queue.topic, each.dead_letter_queue.as_ref()?)));
+        let mut routes = DeadLetterRoutes::default();
+        moves().for_each(|(own, dead)| routes.add(own, own, &dead.topic));
+        for (own, dead) in moves() {
+            let found = routes.find_loop(own, std::slice::from_ref(own), &dead.topic);
+            self.errors.extend(found.map(|why| dead.place.problem(why)));
         }
     }
 }

@@ -86,6 +86,15 @@ fn what_can_never_work_is_refused_with_its_line_and_key() {
             subscriber("deadLetterPolicy: dlq\n    deadLetterQueueName: q"),
             ":5: subscribers[0].deadLetterQueueName: dead",
         ),
+        (
+            "subscribers:
+  - {queueName: a, target: 'http://127.0.0.1:9'}
+  - {queueName: b, target: 'http://127.0.0.1:9'}
+  - {queueName: a, target: 'http://127.0.0.1:9', deadLetterPolicy: dlq, deadLetterQueueName: b}
+  - {queueName: b, target: 'http://127.0.0.1:9', deadLetterPolicy: dlq, deadLetterQueueName: a}"
+                .into(),
+            ":4: subscribers[2].deadLetterQueueName: dead letters would loop: they reach a through the subscription b",
+        ),
     ];
     for (file, message) in cases {
         let ran = run(&["check"], &file, &[]);
