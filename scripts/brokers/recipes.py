@@ -126,7 +126,8 @@ advertised.listeners={",".join(address for name, address in listeners.items() if
 controller.listener.names=CONTROLLER
 inter.broker.listener.name=PLAIN
 listener.security.protocol.map=PLAIN:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL:SASL_PLAINTEXT,TLS:SSL
-sasl.enabled.mechanisms=PLAIN
+sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-512
+listener.name.sasl.scram-sha-512.sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required;
 listener.name.sasl.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule \\
   required user_forebay="forebay-secret";
 ssl.keystore.type=PEM
@@ -159,7 +160,9 @@ def kafka(root: Path) -> dict[str, str]:
         directory = home(root, f"kafka-{node}")
         properties = directory / "server.properties"
         properties.write_text(kafka_properties(node, cluster, directory, keystore))
-        install.run(*java, "kafka.tools.StorageTool", "format", f"--cluster-id={cluster_id}", f"--config={properties}")
+        options = [f"--cluster-id={cluster_id}", f"--config={properties}"]
+        options += ["--add-scram", "SCRAM-SHA-512=[name=forebay,password=forebay-secret]"]
+        install.run(*java, "kafka.tools.StorageTool", "format", *options)
         Server(str(directory), "kafka", ports["PLAIN"], [*java, "kafka.Kafka", str(properties)]).save()
 
     def url(listener: str) -> str:

@@ -35,15 +35,18 @@ async fn problem_naming(backend: &dyn Backend, cause: &str) -> String {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn sasl_plain_logs_in_and_a_wrong_password_is_named_but_not_shown() {
+async fn sasl_logs_in_and_a_wrong_password_is_named_but_not_shown() {
     let rig = Rig::new(&KAFKA).await;
-    let with = |password| {
-        let options =
-            [("security.protocol", "sasl_plaintext"), ("sasl.username", "forebay"), ("sasl.password", password)];
-        rig.connect(&variable("KAFKA_SASL_URL"), &options)
-    };
-    round_trip(&rig, &*with("forebay-secret")).await;
-    assert!(!problem_naming(&*with("hunter2"), "Invalid username or password").await.contains("hunter2"));
+    let scram = [("sasl.mechanism", "SCRAM-SHA-512")];
+    for (mechanism, refusal) in [(&[][..], "Invalid username or password"), (&scram, "invalid credentials")] {
+        let with = |password| {
+            let options =
+                [("security.protocol", "sasl_plaintext"), ("sasl.username", "forebay"), ("sasl.password", password)];
+            rig.connect(&variable("KAFKA_SASL_URL"), &[&options, mechanism].concat())
+        };
+        round_trip(&rig, &*with("forebay-secret")).await;
+        assert!(!problem_naming(&*with("hunter2"), refusal).await.contains("hunter2"));
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
