@@ -1,8 +1,9 @@
-//! Mends frames that lapin cannot parse, before it sees them.
+//! Mends frames that would make lapin drop the connection, and with it every subscription, before it sees them.
 //!
-//! RabbitMQ relays any bytes in a correlation id or a routing key. lapin wants UTF-8 there, and otherwise drops the
-//! connection, so one such message would stop every subscription for good.
+//! RabbitMQ relays any bytes in a correlation id or a routing key, where lapin wants UTF-8. And when both sides close a
+//! channel at once, RabbitMQ still confirms lapin's close, which by then lapin has forgotten.
 
+use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::pin::Pin;
@@ -22,6 +23,9 @@ const READ_BYTES: usize = 64 * 1024;
 const FRAME_HEAD: usize = 7;
 const METHOD_FRAME: u8 = 1;
 const HEADER_FRAME: u8 = 2;
+const CHANNEL_OPEN_OK: [u8; 4] = [0, 20, 0, 11];
+const CHANNEL_CLOSE: [u8; 4] = [0, 20, 0, 40];
+const CHANNEL_CLOSE_OK: [u8; 4] = [0, 20, 0, 41];
 /// A longer frame is not one that Forebay agreed to, and is left for lapin to refuse.
 const FRAME_BYTES_MAX: usize = 16 * 1024 * 1024;
 
@@ -30,7 +34,7 @@ pub async fn connect(uri: AMQPUri, tls: OwnedTLSConfig, properties: ConnectionPr
     let plain = Runtime::new(tokio.clone());
     let dial = async move |uri: AMQPUri, _| {
         let inner = uri.connect_with_config_async(tls.as_ref(), &plain).await?;
-        Ok(AsyncTcpStream::Plain(Mending { inner, bytes: Vec::new(), given: 0, mended: 0 }))
+        Ok(AsyncTcpStream::Plain(Mending::new(inner)))
     };
     Connection::connector(uri, Runtime::new(Kit(tokio)), dial, properties).await
 }
@@ -77,15 +81,36 @@ fn mend_properties(payload: &mut [u8]) -> Option<std::ops::Range<usize>> {
     unreadable
 }
 
-/// Mends the frame that begins at `start`, if it is all there, and says where it ends.
-fn mend_frame(bytes: &mut Vec<u8>, start: usize) -> Option<usize> {
+/// The channels that the broker has closed.
+#[derive(Default)]
+struct Closed(HashSet<[u8; 2]>);
+
+impl Closed {
+    /// Takes note of a method, and says whether it confirms the close of a channel that the broker closed first.
+    fn is_belated(&mut self, channel: [u8; 2], payload: &[u8]) -> bool {
+        match payload.first_chunk() {
+            Some(&CHANNEL_CLOSE) => _ = self.0.insert(channel),
+            Some(&CHANNEL_OPEN_OK) => _ = self.0.remove(&channel),
+            Some(&CHANNEL_CLOSE_OK) => return self.0.contains(&channel),
+            _ => {}
+        }
+        false
+    }
+}
+
+/// Mends or removes the frame that begins at `start`, if it is all there, and says where the next begins.
+fn mend_frame(bytes: &mut Vec<u8>, start: usize, closed: &mut Closed) -> Option<usize> {
     let (length, payload_at) = (length_at(bytes, start + 3)?, start + FRAME_HEAD);
     if length > FRAME_BYTES_MAX {
         return Some(bytes.len());
     }
-    let (kind, end) = (bytes[start], payload_at + length + 1);
+    let (kind, channel, end) = (bytes[start], [bytes[start + 1], bytes[start + 2]], payload_at + length + 1);
     let payload = &mut bytes.get_mut(payload_at..end)?[..length];
     if kind == METHOD_FRAME {
+        if closed.is_belated(channel, payload) {
+            bytes.drain(start..end);
+            return Some(start);
+        }
         mend_deliver(payload);
     } else if let Some(table) = (kind == HEADER_FRAME).then(|| mend_properties(payload)).flatten() {
         let removed = table.len() - 4;
@@ -102,6 +127,13 @@ pub struct Mending<S> {
     given: usize,
     /// Past the last whole frame.
     mended: usize,
+    closed: Closed,
+}
+
+impl<S> Mending<S> {
+    fn new(inner: S) -> Self {
+        Self { inner, bytes: Vec::new(), given: 0, mended: 0, closed: Closed::default() }
+    }
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for Mending<S> {
@@ -116,7 +148,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Mending<S> {
                 0 => return Poll::Ready(Ok(0)),
                 count => this.bytes.extend_from_slice(&out[..count]),
             }
-            while let Some(end) = mend_frame(&mut this.bytes, this.mended) {
+            while let Some(end) = mend_frame(&mut this.bytes, this.mended, &mut this.closed) {
                 this.mended = end;
             }
         }
@@ -183,5 +215,23 @@ impl Reactor for Kit {
 
     fn tcp_connect_addr(&self, _address: SocketAddr) -> impl Future<Output = io::Result<Stream>> + Send + 'static {
         std::future::ready(Err(ErrorKind::Unsupported.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_confirmation_of_a_close_that_crossed_the_brokers_is_removed() {
+        let frame = |channel, method: [u8; 4]| [&[METHOD_FRAME, 0, channel, 0, 0, 0, 4][..], &method, &[0xCE]].concat();
+        let before = [frame(7, CHANNEL_CLOSE), frame(8, CHANNEL_CLOSE_OK)].concat();
+        let after = [frame(7, CHANNEL_OPEN_OK), frame(7, CHANNEL_CLOSE_OK)].concat();
+        let mut bytes = [&before[..], &frame(7, CHANNEL_CLOSE_OK), &after].concat();
+        let (mut at, mut closed) = (0, Closed::default());
+        while let Some(next) = mend_frame(&mut bytes, at, &mut closed) {
+            at = next;
+        }
+        assert_eq!((at, &bytes), (bytes.len(), &[before, after].concat()));
     }
 }
