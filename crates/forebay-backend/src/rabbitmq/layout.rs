@@ -152,6 +152,30 @@ impl Mark {
     }
 }
 
+/// Tells a subscription's queue from one made since under the same name: it is an exchange that routes nothing, and that
+/// the broker deletes with its last binding.
+pub struct Witness(ShortString);
+
+impl Witness {
+    pub fn of(topic: &ShortString, subscription: &str) -> Self {
+        Self(name("witness", &[topic.as_str(), subscription]))
+    }
+
+    pub async fn watch(&self, link: &Link, queue: &ShortString) -> Answer<()> {
+        let options = ExchangeDeclareOptions { internal: true, auto_delete: true, ..ExchangeDeclareOptions::default() };
+        fan_out(link, &self.0, options).await?;
+        bind(link, queue, &self.0).await
+    }
+
+    pub async fn is_there(&self, link: &Link) -> Answer<bool> {
+        exchange_exists(link, &self.0).await
+    }
+
+    pub async fn dismiss(&self, link: &Link) -> Answer<()> {
+        delete_exchange(link, &self.0).await
+    }
+}
+
 /// Creates and marks a queue whose name the user chose, unless it exists.
 pub async fn ensure_named_queue(link: &Link, queue: &ShortString, kind: Kind) -> Answer<()> {
     if find_queue(link, queue).await?.is_some() {

@@ -18,6 +18,7 @@ use tokio::task::JoinHandle;
 use super::activity::Activity;
 use super::intake::{Intake, Plan};
 use super::journal::Journal;
+use super::layout::Witness;
 use super::letters::Letters;
 use super::link::Answer;
 use super::topic::Place;
@@ -37,6 +38,8 @@ const INHERITANCE_TIME: Duration = Duration::from_secs(60);
 #[serde(default)]
 struct Change<'a> {
     account: Cow<'a, Account>,
+    /// The events that the account has yet to count.
+    backlog: u64,
     tries: Vec<(EventId, Option<Tries>)>,
 }
 
@@ -47,9 +50,11 @@ pub struct RabbitSource {
     pump: Option<JoinHandle<()>>,
     letters: Letters,
     journal: Journal,
-    /// The journal lacks changes that were made during an alarm.
+    /// The journal lacks changes, as after an alarm, so the next write is of the whole state.
     behind: bool,
     account: Account,
+    /// As of the latest record.
+    backlog: u64,
     /// Of events that have been handed over, by delivery tag.
     tries: HashMap<u64, (EventId, Tries)>,
     /// Of events that have yet to come back from an earlier owner.
@@ -69,9 +74,9 @@ impl RabbitSource {
         activity: Arc<Activity>,
     ) -> Result<(SourceParts, Arc<Intake>)> {
         let mut journal = Journal::new(broker.clone(), place.journal);
-        let (mut account, mut inherited) = (Account::default(), HashMap::new());
+        let (mut account, mut backlog, mut inherited) = (Account::default(), 0, HashMap::new());
         for change in journal.read::<Change>().await? {
-            account = change.account.into_owned();
+            (account, backlog) = (change.account.into_owned(), change.backlog);
             for (id, tries) in change.tries {
                 match tries {
                     Some(tries) => inherited.insert(id, tries),
@@ -91,7 +96,7 @@ impl RabbitSource {
             running.await;
             drop(turn);
         });
-        let source = Self {
+        let mut source = Self {
             letters: Letters::new(broker.clone(), place.dead),
             broker,
             topic: topic.into(),
@@ -100,13 +105,38 @@ impl RabbitSource {
             journal,
             behind: false,
             account,
+            backlog,
             tries: HashMap::new(),
             inherited,
             attached: Instant::now(),
             activity,
         };
+        if let Some(witness) = &place.witness {
+            source.recognise_queue(witness).await?;
+        }
         source.report();
         Ok((SourceParts { level: intake.level(), source: Box::new(source) }, intake))
+    }
+
+    /// If the queue is not the one that the journal speaks of, counts what went with that one.
+    async fn recognise_queue(&mut self, witness: &Witness) -> Result<()> {
+        if self.backlog > 0 && !witness.is_there(&self.broker.consuming).await? {
+            self.write_off(self.backlog).await?;
+        }
+        witness.watch(&self.broker.consuming, &self.intake.plan.queue).await?;
+        if self.backlog != self.intake.inspect(Window::unfinished) {
+            self.record(Vec::new(), 0, false).await?;
+        }
+        Ok(())
+    }
+
+    /// The queue has been deleted, with `count` events in it.
+    async fn write_off(&mut self, count: u64) -> Result<()> {
+        self.lose(count);
+        self.tries.clear();
+        self.inherited.clear();
+        (self.backlog, self.behind) = (0, true);
+        self.save(Vec::new(), true).await
     }
 
     fn report(&self) {
@@ -134,10 +164,7 @@ impl RabbitSource {
         }
         let error = Error::Unavailable(format!("RabbitMQ's queue {queue} has been deleted"));
         if let count @ 1.. = self.intake.inspect(Window::unfinished) {
-            self.lose(count);
-            self.tries.clear();
-            self.inherited.clear();
-            self.compact().await?;
+            self.write_off(count).await?;
         }
         Err(error)
     }
@@ -148,7 +175,8 @@ impl RabbitSource {
         }
         let all = self.tries.values().map(|(id, tries)| (id, tries)).chain(&self.inherited);
         let all: Vec<_> = all.map(|(id, tries)| (id.clone(), Some(tries.clone()))).collect();
-        let change = |tries: &[_]| Change { account: Cow::Borrowed(&self.account), tries: tries.to_vec() };
+        let (account, backlog) = (&self.account, self.backlog);
+        let change = |tries: &[_]| Change { account: Cow::Borrowed(account), backlog, tries: tries.to_vec() };
         let changes: Vec<_> = all.chunks(TRIES_PER_RECORD).chain([&[][..]]).map(change).collect();
         self.journal.compact(&changes).await
     }
@@ -158,13 +186,20 @@ impl RabbitSource {
             return self.compact().await;
         }
         for tries in tries.chunks(TRIES_PER_RECORD).chain(tries.is_empty().then_some(&[][..])) {
-            self.journal.write(&Change { account: Cow::Borrowed(&self.account), tries: tries.to_vec() }).await?;
+            let change = Change { account: Cow::Borrowed(&self.account), backlog: self.backlog, tries: tries.to_vec() };
+            self.journal.write(&change).await?;
         }
         if confirmed { self.journal.flush().await } else { Ok(()) }
     }
 
+    /// The account already has the `finishing` events, which have yet to leave the window.
+    async fn record(&mut self, tries: Vec<(EventId, Option<Tries>)>, finishing: usize, confirmed: bool) -> Result<()> {
+        self.backlog = self.intake.inspect(Window::unfinished).saturating_sub(finishing as u64);
+        self.save(tries, confirmed).await
+    }
+
     /// During an alarm nothing can be written, and only finishing events can end it. So the journal catches up later.
-    async fn record(&mut self, tries: Vec<(EventId, Option<Tries>)>, confirmed: bool) -> Result<()> {
+    async fn save(&mut self, tries: Vec<(EventId, Option<Tries>)>, confirmed: bool) -> Result<()> {
         let broker = self.broker.clone();
         let written = tokio::select! {
             biased;
@@ -215,7 +250,7 @@ impl Source for RabbitSource {
         }
         // The record goes first, so that a crash may count an event twice but never leaves one uncounted. Acks are
         // no more durable than an unconfirmed record, so only attempts and losses are worth waiting for.
-        self.record(changed, confirmed).await?;
+        self.record(changed, finished.len(), confirmed).await?;
         let outcome = self.intake.finish(finished).await;
         self.explain(outcome).await?;
         self.report();
@@ -266,7 +301,7 @@ impl Source for RabbitSource {
         let count = self.letters.redrive(ids, &self.intake.plan.queue).await?;
         self.intake.update(|window| window.expect(before + count));
         self.account.redrive(count);
-        self.record(Vec::new(), true).await?;
+        self.record(Vec::new(), 0, true).await?;
         Ok(count)
     }
 
@@ -274,13 +309,13 @@ impl Source for RabbitSource {
         self.check().await?;
         let count = self.letters.purge(ids).await?;
         self.account.purge(count);
-        self.record(Vec::new(), true).await?;
+        self.record(Vec::new(), 0, true).await?;
         Ok(count)
     }
 
     async fn close(mut self: Box<Self>) {
         if self.intake.check().is_ok()
-            && let Err(error) = self.record(Vec::new(), true).await
+            && let Err(error) = self.record(Vec::new(), 0, true).await
         {
             tracing::warn!(topic = self.topic, "the latest counts may not have been saved: {error}");
         }

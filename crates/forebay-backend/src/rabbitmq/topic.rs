@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::activity::Activity;
 use super::intake::{Intake, Plan};
-use super::layout::{self, Kind, Mark};
+use super::layout::{self, Kind, Mark, Witness};
 use super::link::{ACCESS_REFUSED, Fault, Link, NOT_FOUND, PRECONDITION_FAILED, call};
 use super::message::{self, Outgoing};
 use super::publish::Route;
@@ -33,6 +33,8 @@ pub struct Place {
     pub queue: ShortString,
     pub journal: ShortString,
     pub dead: ShortString,
+    /// `None` for a shared queue, whose backlog may have gone to other programs.
+    pub witness: Option<Witness>,
 }
 
 #[derive(Default)]
@@ -219,7 +221,8 @@ impl RabbitTopic {
             (_, Some(group)) => chosen_name(group)?,
             (_, None) => name("queue"),
         };
-        Ok(Place { queue, journal: name("state"), dead: name("dead") })
+        let witness = self.unclaimed.is_some().then(|| Witness::of(&self.address, &spec.subscription));
+        Ok(Place { queue, journal: name("state"), dead: name("dead"), witness })
     }
 
     /// Whether the queue may have a delivery limit that Forebay did not set.
@@ -370,6 +373,9 @@ impl Topic for RabbitTopic {
         }
         layout::delete_queue(link, &place.dead).await?;
         layout::delete_queue(link, &place.journal).await?;
+        if let Some(witness) = &place.witness {
+            witness.dismiss(link).await?;
+        }
         let mut known = self.known.lock();
         known.intakes.remove(&spec.subscription);
         known.turns.remove(&spec.subscription);

@@ -27,6 +27,24 @@ async fn a_deleted_queue_is_made_again_and_its_events_are_counted_as_lost() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_queue_that_is_deleted_while_nobody_is_attached_has_its_events_counted_as_lost_once() {
+    let (rig, native) = start().await;
+    let (topic, mut reader, _) = rig.filled(5).await;
+    let held = reader.take(2).await;
+    reader.ack(&held).await;
+    reader.close().await;
+    native.0.queue_delete(own_queue(&rig).into(), Default::default()).await.unwrap();
+    topic.enrol(rig.feed_spec("a", Start::Earliest).await).await.unwrap();
+    publish(&topic, 5..9).await;
+    for _ in 0..2 {
+        let mut reader = rig.reader(&topic, "a").await;
+        assert_eq!((reader.standing.tally.acked, reader.standing.tally.lost), (2, 3));
+        reader.expect(5..9).await;
+        reader.close().await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn events_purged_by_someone_else_are_counted_as_lost() {
     let (rig, native) = start().await;
     let (_topic, mut reader, _) = rig.filled(3000).await;
