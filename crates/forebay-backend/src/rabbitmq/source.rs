@@ -125,7 +125,7 @@ impl RabbitSource {
         }
         witness.watch(&self.broker.consuming, &self.intake.plan.queue).await?;
         if self.backlog != self.intake.inspect(Window::unfinished) {
-            self.record(Vec::new(), 0, false).await?;
+            self.record(Vec::new(), 0, true).await?;
         }
         Ok(())
     }
