@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::mem::take;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -219,10 +220,10 @@ fn tag(handle: &str) -> Result<u64> {
 impl Source for RabbitSource {
     async fn settle(&mut self, settlements: Vec<Settlement>, losses: Vec<Loss>) -> Result<()> {
         self.check().await?;
-        let vanished = self.intake.update(|window| std::mem::take(&mut window.vanished));
+        let (vanished, grown) = self.intake.update(|window| (take(&mut window.vanished), take(&mut window.grown)));
         if vanished > 0 {
             self.lose(vanished);
-        } else if settlements.is_empty() && losses.is_empty() && !self.behind {
+        } else if settlements.is_empty() && losses.is_empty() && !self.behind && !grown {
             self.report();
             return Ok(());
         }

@@ -27,6 +27,8 @@ const FEW_ASKED: usize = 2;
 const GENERATIONS_FEW: usize = 24;
 /// A count that falls is believed once nothing has arrived for this long: until then messages may be on their way.
 const SETTLING_TIME: Duration = Duration::from_secs(5);
+/// How often a backlog that grows is saved, when nothing is settled that would save it.
+const SAVING_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Generation {
     /// The delivery tags from here up to the next generation's are its own.
@@ -68,6 +70,10 @@ pub struct Window {
     rivals: bool,
     /// Messages that left the queue without arriving here, and are yet to be counted as lost.
     pub vanished: u64,
+    /// The backlog has grown, and the source has yet to save it.
+    pub grown: bool,
+    /// What `end` was when `grown` was last set, and when that was.
+    last_growth: (u64, Instant),
     pub revision: u64,
 }
 
@@ -91,6 +97,8 @@ impl Window {
             short_since: None,
             rivals: false,
             vanished: 0,
+            grown: false,
+            last_growth: (0, Instant::now()),
             revision: 0,
         }
     }
@@ -198,6 +206,11 @@ impl Window {
                 self.revision += 1;
             }
             (self.end, self.short_since) = (end, None);
+        }
+        let (end_then, then) = self.last_growth;
+        if !self.shared && self.end != end_then && then.elapsed() >= SAVING_INTERVAL {
+            (self.grown, self.last_growth) = (true, (self.end, Instant::now()));
+            self.revision += 1;
         }
     }
 

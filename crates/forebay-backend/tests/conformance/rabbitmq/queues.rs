@@ -45,6 +45,21 @@ async fn a_queue_that_is_deleted_while_nobody_is_attached_has_its_events_counted
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_backlog_that_grows_while_nothing_is_settled_is_counted_after_a_crash_and_a_deletion() {
+    let (rig, native) = start().await;
+    let (topic, mut reader, _) = rig.filled(1).await;
+    let journal = own_queue(&rig).replace("forebay.queue/", "forebay.state/");
+    until("the backlog to be saved", async || {
+        reader.exchange(Request::default()).await.unwrap();
+        (native.ready(&journal).await > 0).then_some(())
+    })
+    .await;
+    drop(reader);
+    native.0.queue_delete(own_queue(&rig).into(), Default::default()).await.unwrap();
+    assert_eq!(rig.reader(&topic, "a").await.standing.tally.lost, 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn events_purged_by_someone_else_are_counted_as_lost() {
     let (rig, native) = start().await;
     let (_topic, mut reader, _) = rig.filled(3000).await;
@@ -165,7 +180,10 @@ async fn durability_chooses_the_kind_of_queue_and_of_message() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_queue_that_is_deleted_between_acks_leaves_each_event_counted_once() {
     let (rig, native) = start().await;
-    let (topic, mut reader, _) = rig.filled(50).await;
+    // Attaching saves the backlog, which is what counts if the deletion makes RabbitMQ 3 drop the connection.
+    let (topic, reader, _) = rig.filled(50).await;
+    reader.close().await;
+    let mut reader = rig.reader(&topic, "a").await;
     let held = reader.take(10).await;
     reader.expect_waiting(40).await;
     native.0.queue_delete(own_queue(&rig).into(), Default::default()).await.unwrap();
