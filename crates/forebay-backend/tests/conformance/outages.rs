@@ -76,15 +76,16 @@ pub async fn a_restart_under_load_loses_nothing_confirmed(rig: Rig) {
         }
     };
     let operator = async {
-        let more_confirmed = async || {
-            let goal = confirmed.lock().len() + 300;
+        let more_confirmed = async |count: usize| {
+            let goal = confirmed.lock().len() + count;
             until("publishes to be confirmed", async || (confirmed.lock().len() >= goal).then_some(())).await;
         };
-        more_confirmed().await;
+        // Two seconds' worth at least: RabbitMQ cannot recover a quorum queue that it made just before it was killed.
+        more_confirmed(2000).await;
         rig.control_broker("kill").await;
         until("the outage to be reported", async || rig.backend.problem()).await;
         rig.control_broker("start").await;
-        more_confirmed().await;
+        more_confirmed(300).await;
         publishing.store(false, Ordering::Relaxed);
         until("every confirmed event", async || confirmed.lock().is_subset(&received.lock()).then_some(())).await;
         until("the problem to clear", async || rig.backend.problem().is_none().then_some(())).await;
