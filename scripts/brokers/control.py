@@ -1,11 +1,19 @@
 """What $BROKER_CONTROL does."""
 
+import os
 import shlex
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 from .server import Failure, Server
+
+STALL_QUORUM_QUEUES = """
+Queues = [amqqueue:get_pid(Queue) || Queue <- rabbit_amqqueue:list_by_type(quorum)],
+[catch sys:suspend(Queue) || Queue <- Queues],
+[timer:apply_after(5000, sys, resume, [Queue]) || Queue <- Queues].
+"""
 
 
 def start(servers: list[Server]) -> None:
@@ -49,7 +57,16 @@ def restart(servers: list[Server]) -> None:
     start(servers)
 
 
-ACTIONS = {action.__name__: action for action in (stop, kill, start, restart, pause, resume)}
+def stall(servers: list[Server]) -> None:
+    """RabbitMQ goes on answering, but for five seconds its quorum queues do not, as when they have no leader."""
+    for server in servers:
+        if server.protocol != "amqp":
+            raise Failure("only rabbitmq can be stalled")
+        command = [str(Path(server.command[0]).with_name("rabbitmqctl")), "eval", STALL_QUORUM_QUEUES]
+        subprocess.run(command, env=os.environ | server.environment, stdout=subprocess.DEVNULL, check=True)
+
+
+ACTIONS = {action.__name__: action for action in (stop, kill, start, restart, pause, resume, stall)}
 
 
 def write_launcher(root: Path) -> Path:

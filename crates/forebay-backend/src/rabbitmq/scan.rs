@@ -33,10 +33,13 @@ pub async fn acknowledge(channel: &Channel, tags: impl IntoIterator<Item = u64>)
 pub struct Scan {
     channel: Channel,
     queue: ShortString,
-    /// Of the messages that were ready at the start.
+    /// The message that showed a count of 0 to be wrong.
+    first: Option<Delivery>,
+    /// Of the other messages that were ready at the start.
     unread: u32,
     /// The present stride's consumer, and how many messages it has yet to give.
     stride: Option<(Consumer, u16)>,
+    /// Including `first`.
     strides: u64,
     /// The consumers that the queue had at the start.
     others: u32,
@@ -46,8 +49,22 @@ impl Scan {
     pub async fn start(link: &Link, queue: &ShortString) -> Answer<Self> {
         let channel = link.channel().await?;
         let counts = measure(&channel, queue).await?;
-        let (unread, others) = (counts.message_count(), counts.consumer_count());
-        Ok(Self { channel, queue: queue.clone(), unread, stride: None, strides: 0, others })
+        let (mut first, mut unread, others) = (None, counts.message_count(), counts.consumer_count());
+        // A quorum queue that is slow or has no leader is counted as empty. Only its leader can hand out a message.
+        if unread == 0
+            && let Some(message) = call(channel.basic_get(queue.clone(), Default::default())).await?
+        {
+            (first, unread) = (Some(message.delivery), message.message_count);
+        }
+        let strides = first.is_some().into();
+        Ok(Self { channel, queue: queue.clone(), first, unread, stride: None, strides, others })
+    }
+
+    /// The queue's ready messages, where a wrong 0 would do harm.
+    pub async fn count(link: &Link, queue: &ShortString) -> Answer<u64> {
+        let scan = Self::start(link, queue).await?;
+        let count = u64::from(scan.unread) + u64::from(scan.first.is_some());
+        scan.finish().await.map(|()| count)
     }
 
     /// Whether every message that the broker has sent has been read. Only then may messages be acknowledged, or the
@@ -57,6 +74,9 @@ impl Scan {
     }
 
     pub async fn next(&mut self) -> Answer<Option<Delivery>> {
+        if let Some(first) = self.first.take() {
+            return Ok(Some(first));
+        }
         let (mut consumer, left) = match self.stride.take() {
             Some(stride) => stride,
             None if self.unread == 0 => return Ok(None),

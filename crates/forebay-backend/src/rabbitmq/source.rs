@@ -22,6 +22,7 @@ use super::journal::Journal;
 use super::layout::Witness;
 use super::letters::Letters;
 use super::link::Answer;
+use super::scan::Scan;
 use super::topic::Place;
 use super::window::Window;
 use super::{Broker, layout, pump};
@@ -85,8 +86,7 @@ impl RabbitSource {
                 };
             }
         }
-        let dead = layout::find_queue(&broker.consuming, &place.dead).await?;
-        let dead = dead.map_or(0, |queue| queue.message_count().into());
+        let dead = Scan::count(&broker.consuming, &place.dead).await?;
         // Letters that someone else removed stay in the ledger.
         account.tally.discarded += account.tally.dead.saturating_sub(dead);
         account.tally.dead = dead;

@@ -330,6 +330,7 @@ impl Topic for RabbitTopic {
         let place = self.place(&spec)?;
         let side = |queue| layout::ensure_queue(self.link(), queue, self.kind().arguments());
         tokio::try_join!(side(&place.journal), side(&place.dead))?;
+        self.await_handover(&place.journal).await?;
         let shared = self.unclaimed.is_none();
         if !shared {
             self.await_handover(&place.queue).await?;

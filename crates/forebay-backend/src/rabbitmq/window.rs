@@ -193,6 +193,11 @@ impl Window {
 
     /// The broker had `ready` messages, some time after `arrived_before` had arrived.
     pub fn measured(&mut self, arrived_before: u64, ready: u64, consumers: u32) {
+        // The answer for a quorum queue that is slow or has no leader: a true one would count this consumer.
+        if self.consuming && (ready, consumers) == (0, 0) {
+            self.short_since = None;
+            return;
+        }
         // A quorum queue counts a cancelled consumer for as long as it holds messages.
         let cancelled = self.generations.iter().rev().skip(self.consuming.into());
         let ours = usize::from(self.consuming) + cancelled.filter(|old| old.unacknowledged > 0).count();
@@ -331,6 +336,17 @@ mod tests {
             assert_eq!(shared.take(max, u64::MAX).unwrap().len(), max);
         }
         assert_eq!(shared.arrived, 4);
+    }
+
+    #[test]
+    fn a_backlog_vanishes_only_by_a_count_that_has_its_consumer() {
+        for (consumers, vanished) in [(0, 0), (1, 1_000_000 - AHEAD_FIRST as u64)] {
+            let mut window = window(false);
+            fill(&mut window);
+            window.short_since = Some(Instant::now() - SETTLING_TIME);
+            window.measured(window.arrived, 0, consumers);
+            assert_eq!(window.vanished, vanished);
+        }
     }
 
     #[test]

@@ -103,7 +103,7 @@ impl Rig {
         self.backend = open(self.subject, &self.folder);
     }
 
-    /// `action` is `stop`, `kill`, `start` or `restart`. Needs a rig from [`Self::alone`].
+    /// `action` is one that `scripts/with-brokers` lists. Needs a rig from [`Self::alone`].
     pub async fn control_broker(&self, action: &str) {
         let mut command = tokio::process::Command::new(variable("BROKER_CONTROL"));
         assert!(command.args([action, self.subject.name]).status().await.unwrap().success(), "{action} failed");

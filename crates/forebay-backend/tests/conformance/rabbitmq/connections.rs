@@ -1,4 +1,4 @@
-//! Logging in, TLS, and a connection that goes silent.
+//! Logging in, TLS, and a connection or queue that goes silent.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use tokio::sync::watch;
 
 use super::start;
 use crate::reader::Reader;
-use crate::rig::{numbered, own, publish, topic_spec, until};
+use crate::rig::{RABBITMQ, Rig, numbered, own, publish, topic_spec, until};
 
 /// Stands between a client and the broker, and can change what the client sends or hold everything up.
 pub struct Relay {
@@ -105,4 +105,17 @@ async fn an_owner_that_goes_silent_is_succeeded_and_settles_nothing() {
     relay.frozen.send_replace(false);
     let changes = vec![held[0].finish(Fate::Acked)];
     assert_eq!(stale.exchange(Request { changes, ..Request::default() }).await.err(), Some(Error::Fenced));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_ledger_is_not_taken_for_empty_while_its_queue_cannot_answer() {
+    let rig = Rig::alone(&RABBITMQ).await;
+    let (topic, mut reader, _) = rig.filled(3).await;
+    let held = reader.take(3).await;
+    reader.change([held[0].finish(Fate::Acked), held[1].bury(1, "500")]).await;
+    reader.close().await;
+    rig.control_broker("stall").await;
+    let attached = until("an attachment", async || topic.attach(rig.feed_spec("a", Start::Earliest).await).await.ok());
+    let tally = attached.await.opening.standing.tally;
+    assert_eq!((tally.acked, tally.dead, tally.discarded, tally.lost), (1, 1, 0, 0));
 }
