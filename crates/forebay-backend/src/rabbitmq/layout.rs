@@ -126,21 +126,35 @@ pub async fn delete_exchange(link: &Link, exchange: &ShortString) -> Answer<()> 
     unless_missing(call(link.channel().await?.exchange_delete(exchange.clone(), Default::default())).await).map(drop)
 }
 
-/// Records that Forebay created a queue or exchange whose name the user chose, and so may delete it. AMQP cannot read
-/// an object's arguments back, so the record is an exchange that routes nothing.
+/// A fact about a queue or exchange. AMQP cannot read an object's arguments back, so it is kept as an exchange that
+/// routes nothing.
 pub struct Mark(ShortString);
 
 impl Mark {
+    /// Forebay created this queue, whose name the user chose, and so may delete it.
     pub fn of_queue(queue: &ShortString) -> Self {
         Self(name("made-queue", &[queue.as_str()]))
     }
 
+    /// The same of an exchange.
     pub fn of_exchange(exchange: &ShortString) -> Self {
         Self(name("made-exchange", &[exchange.as_str()]))
     }
 
+    /// The subscription's queue is not one made since under the same name.
+    pub fn witness(topic: &ShortString, subscription: &str) -> Self {
+        Self(name("witness", &[topic.as_str(), subscription]))
+    }
+
     pub async fn set(&self, link: &Link) -> Answer<()> {
         fan_out(link, &self.0, ExchangeDeclareOptions { internal: true, ..ExchangeDeclareOptions::default() }).await
+    }
+
+    /// Sets it for as long as `queue` lasts: the broker deletes it with its last binding.
+    pub async fn tie_to(&self, link: &Link, queue: &ShortString) -> Answer<()> {
+        let options = ExchangeDeclareOptions { internal: true, auto_delete: true, ..ExchangeDeclareOptions::default() };
+        fan_out(link, &self.0, options).await?;
+        bind(link, queue, &self.0).await
     }
 
     pub async fn is_set(&self, link: &Link) -> Answer<bool> {
@@ -148,30 +162,6 @@ impl Mark {
     }
 
     pub async fn clear(&self, link: &Link) -> Answer<()> {
-        delete_exchange(link, &self.0).await
-    }
-}
-
-/// Tells a subscription's queue from one made since under the same name: it is an exchange that routes nothing, and that
-/// the broker deletes with its last binding.
-pub struct Witness(ShortString);
-
-impl Witness {
-    pub fn of(topic: &ShortString, subscription: &str) -> Self {
-        Self(name("witness", &[topic.as_str(), subscription]))
-    }
-
-    pub async fn watch(&self, link: &Link, queue: &ShortString) -> Answer<()> {
-        let options = ExchangeDeclareOptions { internal: true, auto_delete: true, ..ExchangeDeclareOptions::default() };
-        fan_out(link, &self.0, options).await?;
-        bind(link, queue, &self.0).await
-    }
-
-    pub async fn is_there(&self, link: &Link) -> Answer<bool> {
-        exchange_exists(link, &self.0).await
-    }
-
-    pub async fn dismiss(&self, link: &Link) -> Answer<()> {
         delete_exchange(link, &self.0).await
     }
 }

@@ -19,7 +19,7 @@ use tokio::task::JoinHandle;
 use super::activity::Activity;
 use super::intake::{Intake, Plan};
 use super::journal::Journal;
-use super::layout::Witness;
+use super::layout::Mark;
 use super::letters::Letters;
 use super::link::Answer;
 use super::scan::Scan;
@@ -120,13 +120,13 @@ impl RabbitSource {
     }
 
     /// If the queue is not the one that the journal speaks of, counts what went with that one.
-    async fn recognise_queue(&mut self, witness: &Witness) -> Result<()> {
-        if self.backlog > 0 && !witness.is_there(&self.broker.consuming).await? {
+    async fn recognise_queue(&mut self, witness: &Mark) -> Result<()> {
+        if self.backlog > 0 && !witness.is_set(&self.broker.consuming).await? {
             self.write_off(self.backlog).await?;
         }
-        witness.watch(&self.broker.consuming, &self.intake.plan.queue).await?;
+        witness.tie_to(&self.broker.consuming, &self.intake.plan.queue).await?;
         if self.backlog != self.intake.inspect(Window::unfinished) {
-            self.record(Vec::new(), 0, true).await?;
+            self.record_counts().await?;
         }
         Ok(())
     }
@@ -193,10 +193,10 @@ impl RabbitSource {
         if confirmed { self.journal.flush().await } else { Ok(()) }
     }
 
-    /// The account already has the `finishing` events, which have yet to leave the window.
-    async fn record(&mut self, tries: Vec<(EventId, Option<Tries>)>, finishing: usize, confirmed: bool) -> Result<()> {
-        self.backlog = self.intake.inspect(Window::unfinished).saturating_sub(finishing as u64);
-        self.save(tries, confirmed).await
+    /// Saves the account and the backlog as they stand, and waits for the broker to confirm them.
+    async fn record_counts(&mut self) -> Result<()> {
+        self.backlog = self.intake.inspect(Window::unfinished);
+        self.save(Vec::new(), true).await
     }
 
     /// During an alarm nothing can be written, and only finishing events can end it. So the journal catches up later.
@@ -249,9 +249,11 @@ impl Source for RabbitSource {
                 }
             }
         }
+        // The account already has the finished events, which have yet to leave the window.
+        self.backlog = self.intake.inspect(Window::unfinished).saturating_sub(finished.len() as u64);
         // The record goes first, so that a crash may count an event twice but never leaves one uncounted. Acks are
         // no more durable than an unconfirmed record, so only attempts and losses are worth waiting for.
-        self.record(changed, finished.len(), confirmed).await?;
+        self.save(changed, confirmed).await?;
         let outcome = self.intake.finish(finished).await;
         self.explain(outcome).await?;
         self.report();
@@ -302,7 +304,7 @@ impl Source for RabbitSource {
         let count = self.letters.redrive(ids, &self.intake.plan.queue).await?;
         self.intake.update(|window| window.expect(before + count));
         self.account.redrive(count);
-        self.record(Vec::new(), 0, true).await?;
+        self.record_counts().await?;
         Ok(count)
     }
 
@@ -310,13 +312,13 @@ impl Source for RabbitSource {
         self.check().await?;
         let count = self.letters.purge(ids).await?;
         self.account.purge(count);
-        self.record(Vec::new(), 0, true).await?;
+        self.record_counts().await?;
         Ok(count)
     }
 
     async fn close(mut self: Box<Self>) {
         if self.intake.check().is_ok()
-            && let Err(error) = self.record(Vec::new(), 0, true).await
+            && let Err(error) = self.record_counts().await
         {
             tracing::warn!(topic = self.topic, "the latest counts may not have been saved: {error}");
         }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::activity::Activity;
 use super::intake::{Intake, Plan};
-use super::layout::{self, Kind, Mark, Witness};
+use super::layout::{self, Kind, Mark};
 use super::link::{ACCESS_REFUSED, Fault, Link, NOT_FOUND, PRECONDITION_FAILED, call};
 use super::message::{self, Outgoing};
 use super::publish::Route;
@@ -34,7 +34,7 @@ pub struct Place {
     pub journal: ShortString,
     pub dead: ShortString,
     /// `None` for a shared queue, whose backlog may have gone to other programs.
-    pub witness: Option<Witness>,
+    pub witness: Option<Mark>,
 }
 
 #[derive(Default)]
@@ -221,7 +221,7 @@ impl RabbitTopic {
             (_, Some(group)) => chosen_name(group)?,
             (_, None) => name("queue"),
         };
-        let witness = self.unclaimed.is_some().then(|| Witness::of(&self.address, &spec.subscription));
+        let witness = self.unclaimed.is_some().then(|| Mark::witness(&self.address, &spec.subscription));
         Ok(Place { queue, journal: name("state"), dead: name("dead"), witness })
     }
 
@@ -375,7 +375,7 @@ impl Topic for RabbitTopic {
         layout::delete_queue(link, &place.dead).await?;
         layout::delete_queue(link, &place.journal).await?;
         if let Some(witness) = &place.witness {
-            witness.dismiss(link).await?;
+            witness.clear(link).await?;
         }
         let mut known = self.known.lock();
         known.intakes.remove(&spec.subscription);
