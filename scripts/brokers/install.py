@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 from .server import Failure
 
 KAFKA_VERSION = "4.1.1"
-POM = f"""<project>
+POM = """<project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>forebay</groupId><artifactId>test-kafka</artifactId><version>1</version>
   <dependencies>
@@ -18,7 +19,7 @@ POM = f"""<project>
       <groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>2.0.17</version>
     </dependency>
     <dependency>
-      <groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>{KAFKA_VERSION}</version>
+      <groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>{version}</version>
     </dependency>
   </dependencies>
 </project>
@@ -58,14 +59,23 @@ def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "forebay")
 
 
+def chosen_version(variable: str, default: str = "debian") -> str:
+    version = os.environ.get(variable) or default
+    if version not in (default, "newest") and not re.fullmatch(r"\d+(\.\d+)*", version):
+        raise Failure(f'{variable} is {version!r}; choose "newest" or a version number, or leave it unset')
+    return version
+
+
 def kafka_classpath() -> str:
-    cache = user_cache() / f"kafka-{KAFKA_VERSION}"
+    """From Maven Central, since neither Debian nor conda-forge has the broker."""
+    version = chosen_version("KAFKA_VERSION", KAFKA_VERSION)
+    cache = user_cache() / f"kafka-{version}"
     cache.mkdir(parents=True, exist_ok=True)
     with (cache / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (cache / "lib").exists():
-            print(f"with-brokers: fetching Kafka {KAFKA_VERSION} into {cache}", file=sys.stderr)
-            (cache / "pom.xml").write_text(POM)
+            print(f"with-brokers: fetching Kafka ({version}) into {cache}", file=sys.stderr)
+            (cache / "pom.xml").write_text(POM.format(version="RELEASE" if version == "newest" else version))
             maven = program("mvn", "maven")
             run(maven, "-B", "-q", "dependency:copy-dependencies", "-DoutputDirectory=partial", directory=cache)
             (cache / "partial").rename(cache / "lib")
@@ -81,25 +91,41 @@ def debian_postgres() -> Path:
     return max(installed(), key=lambda folder: float(folder.parent.name))
 
 
-def conda_postgres(version: str) -> Path:
-    # Under root the server runs as another user, who cannot enter root's home.
+def conda_programs(package: str, version: str) -> Path:
+    """The `bin` folder of a package from conda-forge. "newest" stays what it was when it was first fetched."""
+    # Under root PostgreSQL runs as another user, who cannot enter root's home.
     cache = Path("/var/cache/forebay") if os.geteuid() == 0 else user_cache()
-    prefix = cache / f"postgresql-{version}"
+    prefix = cache / f"{package}-{version}"
     cache.mkdir(parents=True, exist_ok=True)
-    with (cache / "postgresql.lock").open("w") as lock:
+    with (cache / f"{package}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (prefix / "bin/initdb").exists():
+        if not any(prefix.glob(f"conda-meta/{package}-*.json")):
             if not shutil.which("micromamba"):
-                raise Failure(f"POSTGRES_VERSION={version} needs micromamba, which is not installed")
-            print(f"with-brokers: fetching PostgreSQL from conda-forge into {prefix}", file=sys.stderr)
-            package = "postgresql" if version == "newest" else f"postgresql={version}"
+                raise Failure(f"{package} ({version}) comes through micromamba, which is not installed")
+            print(f"with-brokers: fetching {package} from conda-forge into {prefix}", file=sys.stderr)
+            wanted = package if version == "newest" else f"{package}={version}"
             channel = ("--override-channels", "--channel", "conda-forge")
-            run("micromamba", "create", "--yes", "--quiet", "--prefix", str(prefix), *channel, package)
+            run("micromamba", "create", "--yes", "--quiet", "--prefix", str(prefix), *channel, wanted)
     return prefix / "bin"
 
 
 def postgres_programs() -> Path:
-    version = os.environ.get("POSTGRES_VERSION") or "debian"
-    if version not in ("debian", "newest") and not version.isdecimal():
-        raise Failure(f"POSTGRES_VERSION is {version!r}; choose debian, newest or a major version such as 14")
-    return debian_postgres() if version == "debian" else conda_postgres(version)
+    version = chosen_version("POSTGRES_VERSION")
+    return debian_postgres() if version == "debian" else conda_programs("postgresql", version)
+
+
+def redis_program() -> Path:
+    if version := chosen_version("VALKEY_VERSION", default=""):
+        return conda_programs("valkey-server", version) / "valkey-server"
+    if (version := chosen_version("REDIS_VERSION")) == "debian":
+        return Path(program("redis-server", "redis-server"))
+    return conda_programs("redis-server", version) / "redis-server"
+
+
+def rabbitmq_programs() -> tuple[str, str]:
+    """The broker's start script, and the epmd of its Erlang."""
+    if (version := chosen_version("RABBITMQ_VERSION")) == "debian":
+        # The wrapper on PATH would switch to the system's user and directories.
+        return program("/usr/lib/rabbitmq/bin/rabbitmq-server", "rabbitmq-server"), program("epmd", "erlang-base")
+    programs = conda_programs("rabbitmq-server", version)
+    return str(programs.parent / "lib/rabbitmq/sbin/rabbitmq-server"), str(programs / "epmd")

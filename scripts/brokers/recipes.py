@@ -13,18 +13,20 @@ from .server import Failure, Server
 
 
 def redis(root: Path) -> dict[str, str]:
-    port = next(PORTS)
-    command = [install.program("redis-server", "redis-server"), "--bind", HOST, "--port", str(port)]
+    port, directory = next(PORTS), home(root, "redis")
+    # Tests that start a Redis of their own find the same program on PATH.
+    (program := directory / "bin/redis-server").parent.mkdir()
+    program.symlink_to(install.redis_program())
+    command = [str(program), "--bind", HOST, "--port", str(port)]
     command += ["--save", "", "--appendonly", "yes", "--appendfsync", "always"]
-    Server(str(home(root, "redis")), "redis", port, command).save()
-    return {"REDIS_URL": f"redis://{HOST}:{port}"}
+    Server(str(directory), "redis", port, command).save()
+    return {"REDIS_URL": f"redis://{HOST}:{port}", "PATH": f"{program.parent}:{os.environ['PATH']}"}
 
 
 def rabbitmq(root: Path) -> dict[str, str]:
-    # The wrapper on PATH would switch to the system's user and directories.
-    program = install.program("/usr/lib/rabbitmq/bin/rabbitmq-server", "rabbitmq-server")
+    program, epmd_program = install.rabbitmq_programs()
     port, epmd_port, peer_port = next(PORTS), next(PORTS), next(PORTS)
-    epmd = [install.program("epmd", "erlang-base"), "-port", str(epmd_port), "-address", HOST]
+    epmd = [epmd_program, "-port", str(epmd_port), "-address", HOST]
     Server(str(home(root, "epmd")), "epmd", epmd_port, epmd).save()
     directory = home(root, "rabbitmq")
     tls_port, (authority, public, key) = next(PORTS), signed_certificate(directory)
@@ -42,6 +44,7 @@ ssl_options.fail_if_no_peer_cert = true
     (directory / "env.conf").touch()
     environment = {
         "HOME": str(directory),
+        "PATH": f"{Path(epmd_program).parent}:{os.environ['PATH']}",
         "ERL_EPMD_PORT": str(epmd_port),
         "ERL_EPMD_ADDRESS": HOST,
         "RABBITMQ_NODENAME": "test@localhost",
