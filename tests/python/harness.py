@@ -69,12 +69,13 @@ class Server:
         self.process, self.token, self.env, self.flags = None, None, {}, []
         self.tls = None  # An SSL context that trusts the server, if it speaks HTTPS.
         self.wrapper = []  # A command that ends by executing the server, such as prlimit.
+        self.binary = BINARY
 
     def start(self, *config):
         """Writes forebay.toml from the parts, if there are any, and returns once the server listens."""
         if config:
             (self.folder / "forebay.toml").write_text("\n".join(config))
-        command = [*self.wrapper, BINARY, "serve", "--listen", f"{HOST}:{self.port}", *self.flags]
+        command = [*self.wrapper, self.binary, "serve", "--listen", f"{HOST}:{self.port}", *self.flags]
         with (self.folder / "server.log").open("ab") as log:
             self.process = subprocess.Popen(command, cwd=self.folder, env=os.environ | self.env, stdout=log, stderr=log)
         until(self._listens, "the server to listen")
