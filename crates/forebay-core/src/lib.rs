@@ -23,6 +23,7 @@ pub mod json;
 pub mod ledger;
 pub mod memory;
 pub mod names;
+pub mod networks;
 pub mod order;
 pub mod ownership;
 pub mod recent_mean;

@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+/// A schedule's waits vary by this share either way, so that events which failed together do not return together.
+const SCHEDULE_JITTER: f64 = 0.05;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backoff {
@@ -28,6 +31,8 @@ pub struct RetryPolicy {
     pub backoff: Backoff,
     pub retry_delay: Duration,
     pub max_retry_delay: Duration,
+    /// The waits between tries. If there are any, they take the place of `max_attempts`, `backoff` and `retry_delay`.
+    pub retry_schedule: Vec<Duration>,
     pub dead_letter: DeadLetterPolicy,
     /// Also gets each event that `dlq` keeps or `discard` drops.
     pub dead_letter_topic: Option<String>,
@@ -40,6 +45,7 @@ impl Default for RetryPolicy {
             backoff: Backoff::ExponentialRandom,
             retry_delay: Duration::from_secs(1),
             max_retry_delay: Duration::from_secs(600),
+            retry_schedule: Vec::new(),
             dead_letter: DeadLetterPolicy::Dlq,
             dead_letter_topic: None,
         }
@@ -47,9 +53,38 @@ impl Default for RetryPolicy {
 }
 
 impl RetryPolicy {
+    /// The attempts in all.
+    #[doc(hidden)]
+    pub fn attempts_max(&self) -> u32 {
+        if self.is_scheduled() {
+            u32::try_from(self.retry_schedule.len() + 1).unwrap_or(u32::MAX)
+        } else {
+            self.max_attempts
+        }
+    }
+
+    pub(crate) fn is_scheduled(&self) -> bool {
+        !self.retry_schedule.is_empty()
+    }
+
+    /// The key that sets how many attempts there are.
+    pub(crate) fn attempts_key(&self) -> &'static str {
+        if self.is_scheduled() { "retry_schedule" } else { "max_attempts" }
+    }
+
+    /// Whether the wait after the last attempt is none at all.
+    pub(crate) fn ends_without_wait(&self) -> bool {
+        self.retry_schedule.last().unwrap_or(&self.retry_delay).is_zero()
+    }
+
     /// The wait after `attempts` spent attempts. `random` is uniform in 0..1.
     #[doc(hidden)]
     pub fn wait(&self, attempts: u32, random: f64) -> Duration {
+        if let Some(last) = self.retry_schedule.last() {
+            let wait = self.retry_schedule.get(attempts.saturating_sub(1) as usize).unwrap_or(last);
+            let seconds = wait.as_secs_f64() * (1.0 + SCHEDULE_JITTER * (2.0 * random - 1.0));
+            return Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+        }
         let n = f64::from(attempts.max(1));
         // Past 2^100 any base is beyond the cap, and infinity times a base of zero has no value.
         let doubled = (n - 1.0).min(100.0).exp2();
@@ -69,7 +104,7 @@ impl RetryPolicy {
     pub(crate) fn total_wait(&self) -> Duration {
         // Of a great many waits, each of so many stands for its neighbours.
         const TERMS_MAX: u32 = 256;
-        let waits = self.max_attempts.saturating_sub(1);
+        let waits = self.attempts_max().saturating_sub(1);
         let stride = waits.div_ceil(TERMS_MAX).max(1);
         let term = |done: u32| {
             let alike = stride.min(waits - done);

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::cause::{Cause, CauseCounts, DeliveryError};
+use crate::dispatcher::Disabling;
 use crate::event::EventId;
 use crate::ledger::{Ledger, Loss};
 use crate::recent_mean::RecentMean;
@@ -24,6 +25,8 @@ pub enum State {
     Expired,
     /// Gone from the file; its backlog is kept until it is deleted.
     Orphaned,
+    /// By `disable_after` or `disable_on`; its backlog is kept until it is resumed.
+    Disabled,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -141,6 +144,9 @@ pub struct Stats {
     /// How long the consumer has been without a pull, or behind an open breaker.
     pub away: Duration,
     pub consecutive_failures: u32,
+    /// The first failure since the last success, with `disable_after`.
+    pub failing_since: Option<Timestamp>,
+    pub disabled: Option<Disabling>,
     /// When an open breaker sends its probe.
     pub probe_at: Option<Timestamp>,
     /// Until when a `Retry-After` holds the subscription.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use forebay_core::connections::{Action, ConnectionSharing, PermitId, UserId, connection_limit};
+use forebay_core::connections::{Action, ConnectionSharing, PermitId, TargetHealth, UserId, connection_limit};
 
 const STEP: Duration = Duration::from_millis(100);
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -34,7 +34,11 @@ impl World {
     }
 
     fn add(&mut self, concurrency: usize, answers_in: Option<Duration>) -> UserId {
-        let id = self.sharing.add_user();
+        self.add_known(TargetHealth::Unknown, concurrency, answers_in)
+    }
+
+    fn add_known(&mut self, health: TargetHealth, concurrency: usize, answers_in: Option<Duration>) -> UserId {
+        let id = self.sharing.add_user(health);
         self.subscriptions.insert(id, Subscription { concurrency, answers_in, ..Subscription::default() });
         id
     }
@@ -143,6 +147,19 @@ fn a_new_target_is_served_long_before_those_ahead_of_it_time_out() {
 }
 
 #[test]
+fn a_target_that_wakes_behind_ten_thousand_that_hang_is_served_at_once_if_known_and_soon_if_not() {
+    for (health, seconds) in [(TargetHealth::Answers, 1), (TargetHealth::Unknown, 2)] {
+        let mut world = World::new(64);
+        (0..10_000).for_each(|_| _ = world.add(1, HANGS));
+        world.run(2);
+        let healthy = world.add_known(health, 1, QUICK);
+        world.run(seconds);
+        assert!(world.get(healthy).answers > 0, "{health:?}");
+        assert_eq!(world.worst_second(healthy, 1), 10, "{health:?}");
+    }
+}
+
+#[test]
 fn targets_that_all_begin_to_hang_at_once_give_way_and_are_served_again_once_they_recover() {
     let mut world = World::new(64);
     let others: Vec<_> = (0..100).map(|_| world.add(4, QUICK)).collect();
@@ -175,7 +192,7 @@ fn targets_that_are_only_slow_or_many_all_get_their_turn_and_soon_lose_no_push()
 #[test]
 fn a_removal_or_a_raised_limit_serves_those_that_wait_and_not_those_that_withdrew() {
     let (mut sharing, now) = (ConnectionSharing::new(1), Duration::ZERO);
-    let [first, gone, second, third] = [(); 4].map(|()| sharing.add_user());
+    let [first, gone, second, third] = [(); 4].map(|()| sharing.add_user(TargetHealth::Unknown));
     [first, gone, second, third].into_iter().for_each(|id| sharing.handle_request(now, id));
     sharing.handle_withdrawal(gone);
     sharing.handle_removal(now, first);

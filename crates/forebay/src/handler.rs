@@ -92,7 +92,7 @@ impl HandlerOptions {
         let zeros = [
             ("concurrency", self.concurrency == Some(0)),
             ("timeout", self.timeout == Some(Duration::ZERO)),
-            ("max_attempts", self.retry.as_ref().is_some_and(|retry| retry.max_attempts == 0)),
+            ("max_attempts", self.retry.as_ref().is_some_and(|retry| retry.attempts_max() == 0)),
         ];
         let zero = zeros.into_iter().find(|(_, is_zero)| *is_zero);
         zero.map_or(Ok(()), |(key, _)| Err(Error::Malformed(format!("a handler's {key} must be above 0"))))

@@ -10,7 +10,7 @@ use forebay_core::diagnosis::{Finding, SubscriptionStatus, TopicStatus};
 use forebay_core::event::{Event, EventId};
 use forebay_core::history::Attempt;
 use forebay_core::repair::{ErrorGroup, RepairStatus};
-use forebay_core::settings::{Config, SettingError};
+use forebay_core::settings::{Config, Secret, SettingError};
 use forebay_core::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +45,15 @@ impl Options {
 pub enum Applied {
     Created,
     Changed,
+}
+
+/// The answer of [`Forebay::rotate_secret`](crate::Forebay::rotate_secret).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RotatedSecret {
+    pub signing_secret: Secret,
+    /// Until then, pushes are also signed with the former secrets.
+    pub overlap_ends_at: Timestamp,
 }
 
 /// One try of one event.

@@ -104,7 +104,7 @@ fn new_secrets(old: &SubscriptionDefinition, new: &SubscriptionDefinition) -> Ve
     let secrets = [
         ("target", old.target != new.target),
         ("headers", old.headers != new.headers),
-        ("signing_secret", old.signing_secret != new.signing_secret),
+        ("signing_secret", old.signing_secrets().ne(new.signing_secrets())),
     ];
     secrets.into_iter().filter_map(|(key, differs)| differs.then_some(key)).collect()
 }

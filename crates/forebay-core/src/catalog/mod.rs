@@ -20,7 +20,7 @@ pub use self::records::{Records, SubscriptionRecord, TopicRecord};
 use self::subscribers::Subscribers;
 use crate::capability::Capability;
 use crate::names::{BadName, not_found};
-use crate::settings::{Config, SettingError};
+use crate::settings::{Config, Rotation, SettingError};
 use crate::time::Timestamp;
 use crate::trim::event_cap;
 
@@ -34,6 +34,7 @@ pub enum Change {
     EnsureTopic(String),
     DeleteTopic(String),
     SetSubscription(String, Keys),
+    RotateSecret(String, Rotation),
     DeleteSubscription(String),
     /// Another server has stored this record.
     FollowTopic(String, TopicRecord),

@@ -9,7 +9,7 @@ use super::{
     SubscriptionRecord, TopicDefinition, TopicEntry, TopicRecord, Update, Updates, blame_stored,
 };
 use crate::names::check_name;
-use crate::settings::{Config, SettingError, Table};
+use crate::settings::{Config, Rotation, SettingError, Table};
 use crate::time::Timestamp;
 
 /// Gathers the updates of one change.
@@ -38,6 +38,9 @@ impl Catalog {
             Change::SetTopic(name, keys) => planner.set_topic(&name, keys).map(|()| planner.updates)?,
             Change::EnsureTopic(name) => planner.ensure_topic(&name).map(|()| planner.updates)?,
             Change::SetSubscription(name, keys) => planner.set_subscription(&name, keys).map(|()| planner.updates)?,
+            Change::RotateSecret(name, rotation) => {
+                planner.rotate_secret(&name, &rotation).map(|()| planner.updates)?
+            }
             Change::FollowTopic(name, record) => {
                 planner.add_topic(&name, record.own.clone(), Some(&record)).map(|()| planner.updates)?
             }
@@ -129,13 +132,34 @@ impl Planner<'_> {
             return Err(belongs_to_file("subscription", name));
         }
         let running = self.catalog.subscriptions.get(name);
+        let states_target = keys.get("target").is_some();
         let own = keys.applied_to(running.map(|entry| &entry.definition.own))?;
         let definition = SubscriptionDefinition::new(self.config, name, own, DefinedBy::Api)?;
         let settings = definition.settings();
+        // A target from before the networks were narrowed fails at each push, and its other keys can still be changed.
+        let is_new = states_target || running.is_none_or(|old| old.definition.settings().target != settings.target);
+        if let (true, Some(target), Some(networks)) = (is_new, &settings.target, &self.config.engine.target_networks) {
+            let refusal = |why| SettingError::new(&["subscriptions", name, "target"], why);
+            networks.check_literal(target.expose()).map_err(refusal)?;
+        }
         let mut named = settings.topics.iter().chain(&settings.retry.dead_letter_topic);
         named.try_for_each(|topic| self.catalog.check_topic_allowed(topic))?;
         settings.topics.iter().try_for_each(|topic| self.ensure_topic(topic))?;
         self.add_subscription(name, definition, running.map(|entry| &entry.record))
+    }
+
+    fn rotate_secret(&mut self, name: &str, rotation: &Rotation) -> Result<(), Refusal> {
+        check_name(name)?;
+        let catalog = self.catalog;
+        let definition = &catalog.subscription(name)?.definition;
+        let conflict = |why: String| Refusal::Conflict(format!("the subscription {name} {why}"));
+        if definition.defined_by == DefinedBy::File {
+            return Err(belongs_to_file("subscription", name));
+        } else if definition.settings().target.is_none() {
+            return Err(conflict("has no target, so it signs nothing".into()));
+        }
+        let secrets = rotation.applied_to(self.now, definition.settings()).map_err(conflict)?;
+        self.set_subscription(name, Keys::Merge(serde_json::json!({"signing_secret": secrets})))
     }
 
     /// It makes no topic: one that the store lacks has been deleted.

@@ -29,17 +29,22 @@ pub enum Action {
 /// request waits, call [`Self::handle_time`] at [`Self::next_review`].
 ///
 /// No rule can keep room against more unknown targets than there are connections, since only a push shows that one
-/// hangs. So when a subscription that is not known to hang can get no connection at all, an overdue push gives way.
+/// hangs. So when a subscription that is not known to hang can get no connection at all, an overdue push gives way. And
+/// once such requests have waited long, every other permit goes to the newest, which would otherwise wait until each
+/// target ahead of it had been found out.
 #[derive(Default)]
 pub struct ConnectionSharing {
     limit: usize,
     users: BTreeMap<UserId, User>,
+    /// The users that hold permits, so that a review costs by the limit and not by the subscriptions.
+    holders: BTreeSet<UserId>,
     usage: Usage,
     /// By reputation. If the first of a queue may not take a connection, none of it may.
     queues: [BTreeSet<Request>; 3],
     actions: VecDeque<Action>,
     last_id: u64,
     next_review: Duration,
+    is_turn_of_newest: bool,
 }
 
 /// In the order of service.
@@ -56,6 +61,7 @@ struct User {
     health: TargetHealth,
     permits: BTreeMap<PermitId, Permit>,
     ticket: Option<u64>,
+    asked_at: Duration,
     answered_at: Option<Duration>,
     /// Rounds of pushes that have hung since the last answer, and when the last one was counted.
     misses: u32,
@@ -111,10 +117,21 @@ impl ConnectionSharing {
         self.grant(now);
     }
 
-    pub fn add_user(&mut self) -> UserId {
+    /// `health` is what the subscription's earlier pushes have shown.
+    pub fn add_user(&mut self, health: TargetHealth) -> UserId {
         let id = self.next_id();
-        self.users.insert(id, User::default());
+        let answered_at = (health == TargetHealth::Answers).then_some(Duration::ZERO);
+        let misses = u32::from(health == TargetHealth::Hangs);
+        self.users.insert(id, User { health, answered_at, misses, ..User::default() });
         id
+    }
+
+    pub fn health(&self, id: UserId) -> TargetHealth {
+        self.users.get(&id).map(|user| user.health).unwrap_or_default()
+    }
+
+    pub fn has_requests(&self) -> bool {
+        self.queues.iter().any(|queue| !queue.is_empty())
     }
 
     /// Also ends its request and its permits.
@@ -127,7 +144,11 @@ impl ConnectionSharing {
     /// Asks for one permit. Asking again before it is granted changes nothing.
     pub fn handle_request(&mut self, now: Duration, id: UserId) {
         let ticket = self.next_id();
-        self.change(id, |user| user.ticket = user.ticket.or(Some(ticket)));
+        self.change(id, |user| {
+            if user.ticket.is_none() {
+                (user.ticket, user.asked_at) = (Some(ticket), now);
+            }
+        });
         self.grant(now);
     }
 
@@ -156,17 +177,18 @@ impl ConnectionSharing {
         }
         self.next_review = now + REVIEW_GAP;
         // Otherwise they would take each connection that a healthy subscription lets go, until their time-out.
-        let silent = self.users.iter().filter(|(_, user)| user.has_fallen_silent(now));
-        for id in Vec::from_iter(silent.map(|(id, _)| *id)) {
+        let silent = self.holders().filter(|(_, user)| user.has_fallen_silent(now));
+        for id in Vec::from_iter(silent.map(|(id, _)| id)) {
             self.change(id, |user| user.health = TargetHealth::Unknown);
         }
         let deserving = [TargetHealth::Answers, TargetHealth::Unknown].map(|kind| &self.queues[kind as usize]);
-        let starved = deserving.into_iter().flat_map(|queue| queue.iter().take_while(|next| next.own == 0)).count();
+        let starved = deserving.into_iter().flat_map(|queue| queue.iter().take_while(|next| next.own == 0));
+        let starved = starved.take(self.limit).count();
         if starved == 0 {
             return;
         }
         let (mut overdue, mut under_way) = (Vec::new(), 0);
-        for (&id, user) in &self.users {
+        for (id, user) in self.holders() {
             for (&permit, Permit { overdue_at, is_revoked, .. }) in &user.permits {
                 under_way += usize::from(*is_revoked);
                 if !is_revoked && *overdue_at <= now {
@@ -189,8 +211,13 @@ impl ConnectionSharing {
         self.actions.pop_front()
     }
 
+    fn holders(&self) -> impl Iterator<Item = (UserId, &User)> {
+        self.holders.iter().filter_map(|id| Some((*id, self.users.get(id)?)))
+    }
+
     fn grant(&mut self, now: Duration) {
-        while let Some(Request { user: id, .. }) = self.next_to_serve() {
+        while let Some(Request { user: id, .. }) = self.next_to_serve(now) {
+            self.is_turn_of_newest = !self.is_turn_of_newest;
             let permit = self.next_id();
             self.change(id, |user| {
                 let overdue_at = now + OVERDUE_AFTER.max(user.slowest * 4);
@@ -201,12 +228,24 @@ impl ConnectionSharing {
         }
     }
 
-    fn next_to_serve(&self) -> Option<Request> {
+    fn next_to_serve(&self, now: Duration) -> Option<Request> {
         let first = |health: TargetHealth| {
             let request = self.queues[health as usize].first();
             request.filter(|request| may_take(self.limit, self.usage, health, request.own))
         };
-        TargetHealth::ALL.into_iter().filter_map(first).min_by_key(|request| (request.own, request.ticket)).copied()
+        let next =
+            TargetHealth::ALL.into_iter().filter_map(first).min_by_key(|request| (request.own, request.ticket))?;
+        let has_waited_long = |user: &User| user.asked_at + OVERDUE_AFTER <= now;
+        if !self.is_turn_of_newest || next.own > 0 || !self.users.get(&next.user).is_some_and(has_waited_long) {
+            return Some(*next);
+        }
+        let newest = |health: TargetHealth| {
+            let mut without_misses =
+                self.queues[health as usize].range(..Request { own: 0, misses: 1, ticket: 0, user: 0 });
+            without_misses.next_back().filter(|_| may_take(self.limit, self.usage, health, 0))
+        };
+        let newest = [TargetHealth::Answers, TargetHealth::Unknown].into_iter().filter_map(newest);
+        Some(*newest.max_by_key(|request| request.ticket).unwrap_or(next))
     }
 
     /// Changes a user, and the totals and queues with it.
@@ -216,7 +255,13 @@ impl ConnectionSharing {
         if let Some(request) = user.request(id) {
             self.queues[user.health as usize].remove(&request);
         }
+        let was_holder = !user.permits.is_empty();
         change(user);
+        match (was_holder, user.permits.is_empty()) {
+            (true, true) => _ = self.holders.remove(&id),
+            (false, false) => _ = self.holders.insert(id),
+            _ => {}
+        }
         self.usage[user.health as usize] += user.permits.len();
         self.queues[user.health as usize].extend(user.request(id));
     }

@@ -131,6 +131,7 @@ pub(super) fn not_delivering(evidence: &SubscriptionEvidence) -> Option<Explanat
         State::Paused => Explanation::new("It is paused.", format!("Run `forebay subscriptions resume {name}`."))
             .advising(Advice::Resume)
             .of(Trouble::Halted),
+        State::Disabled => disabled(evidence),
         State::Expired => {
             let why = "Its consumer was away for longer than expire_after, so it keeps no events.";
             let fix = format!("Run `forebay subscriptions resume {name}` and start its consumer, or delete it.");
@@ -156,6 +157,26 @@ pub(super) fn not_delivering(evidence: &SubscriptionEvidence) -> Option<Explanat
             failing::explanation(evidence).noting(&format!("Its Retry-After holds every event for {wait} more."))
         }
     })
+}
+
+fn disabled(evidence: &SubscriptionEvidence) -> Explanation {
+    let (why, fault) = match evidence.stats.disabled.and_then(|disabling| disabling.status) {
+        Some(status) => (format!("Its target answered HTTP {status}, which is in disable_on."), Fault::Url),
+        None => (format!("No try succeeded for all of disable_after{}.", evidence.last_error()), Fault::ConsumerDown),
+    };
+    let name = evidence.name;
+    let fix =
+        format!("Mend the consumer or correct target, and run `forebay subscriptions resume {name}`; or delete it.");
+    Explanation::new(why, fix).advising(Advice::Resume).mending(fault).of(Trouble::Halted)
+}
+
+/// How to have a failing event set aside sooner.
+fn fewer_attempts(evidence: &SubscriptionEvidence) -> String {
+    let retry = &evidence.settings.retry;
+    match retry.is_scheduled() {
+        true => format!("shorten retry_schedule from {}", span(retry.total_wait())),
+        false => format!("lower max_attempts from {}", retry.max_attempts),
+    }
 }
 
 pub(super) fn drained() -> Explanation {
@@ -207,8 +228,9 @@ pub(super) fn poison(evidence: &SubscriptionEvidence, blocker: &Blocker) -> Expl
     let error = private::stored_failure(error, blocker.cause, blocker.status);
     let why = format!("Event {id} keeps failing with {error}, and {} goes in order.", evidence.lane_name(value));
     let fix = format!(
-        "Run `forebay subscriptions park {} {id}` to make it a dead letter now, or lower max_attempts from {}.",
-        evidence.name, evidence.settings.retry.max_attempts
+        "Run `forebay subscriptions park {} {id}` to make it a dead letter now, or {}.",
+        evidence.name,
+        fewer_attempts(evidence)
     );
     Explanation::new(why, fix).advising(Advice::Park(id.clone())).of(Trouble::Poison)
 }
@@ -220,10 +242,7 @@ fn just_freed(load: &Load) -> Option<Explanation> {
         Obstacle::Stopped => Explanation::new("It was not delivering until a moment ago.", "Let it catch up."),
         Obstacle::FailingEvent => Explanation::new(
             format!("A failing event held others up until a moment ago{}.", evidence.last_error()),
-            format!(
-                "Lower max_attempts from {}, so that such an event is set aside sooner.",
-                evidence.settings.retry.max_attempts
-            ),
+            format!("To have such an event set aside sooner, {}.", fewer_attempts(evidence)),
         ),
     })
 }
@@ -383,6 +402,11 @@ fn awaiting_retries(load: &Load) -> Option<Explanation> {
     let held_up = retrying + stats.feeds.iter().map(|feed| feed.blocked).sum::<u64>();
     if retrying == 0 || held_up * 2 < evidence.due() || load.slots_are_full() {
         return None;
+    }
+    if retry.is_scheduled() {
+        let (events, error) = (counted(retrying, "failed event"), evidence.last_error());
+        let why = format!("Most of the backlog waits for the retry of {events}, by retry_schedule{error}.");
+        return Some(Explanation::new(why, "Mend what makes them fail; the events that are waiting keep their times."));
     }
     let why = format!(
         "Most of the backlog waits for the retry of {}, with a retry_delay of {}{}.",

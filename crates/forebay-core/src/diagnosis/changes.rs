@@ -61,7 +61,8 @@ impl Changes {
         delivery_seconds: Option<f64>,
     ) {
         let (was, is) = (&old.settings, &new.settings);
-        let secrets = [was.target != is.target, was.headers != is.headers, was.signing_secret != is.signing_secret];
+        let secrets =
+            [was.target != is.target, was.headers != is.headers, was.signing_secrets().ne(is.signing_secrets())];
         let is_new_secret =
             |key: &str| SECRET_KEYS.iter().zip(secrets).any(|(secret, differs)| *secret == key && differs);
         self.note(now, keys::SUBSCRIPTION, [&old.shown, &new.shown], is_new_secret, delivery_seconds);

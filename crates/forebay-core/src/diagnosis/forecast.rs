@@ -135,7 +135,7 @@ fn until_bound(evidence: &SubscriptionEvidence) -> Option<Forecast> {
 
 fn until_expiry(evidence: &SubscriptionEvidence) -> Option<Forecast> {
     let (after, away) = (evidence.settings.expire_after?, evidence.stats.away);
-    let clock_runs = !matches!(evidence.stats.state, State::Paused | State::Waiting);
+    let clock_runs = !matches!(evidence.stats.state, State::Paused | State::Disabled | State::Waiting);
     let gone = evidence.is_stopped() || away >= (evidence.timing.window / 2).min(after / 4);
     (clock_runs && gone)
         .then(|| Forecast { seconds: after.saturating_sub(away).as_secs_f64(), limit: LossRule::Expiry(after) })

@@ -9,7 +9,7 @@ use super::words::counted;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Trouble {
     Detached,
-    /// Paused, expired, orphaned or drained.
+    /// Paused, disabled, expired, orphaned or drained.
     Halted,
     Absent,
     Failures,
@@ -33,7 +33,7 @@ pub(crate) struct Blame {
 
 /// Among the findings of one trouble, the first here is the cause. Of two in one row, the older is.
 const CAUSES_FIRST: [&[&str]; 11] = [
-    &["cannot-attach", "expired", "left-paused", "orphaned", "filter-errors"],
+    &["cannot-attach", "disabled", "expired", "left-paused", "orphaned", "filter-errors"],
     &["events-failing", "breaker-open"],
     &["poison-event"],
     &["consumer-absent"],

@@ -146,6 +146,7 @@ impl Monitor {
             circuit_state: stats.circuit_state,
             as_of: now + self.clock.offset(),
             last_finished_at: stats.last_finished_at.map(|at| at + self.clock.offset()),
+            failing_since: stats.failing_since.map(|at| at + self.clock.offset()),
             lag_seconds: to_thousandths(evidence.lag().as_secs_f64()),
             seconds_until_loss: forecast::seconds_until_loss(&evidence).map(to_thousandths),
             publish_rate: to_thousandths(publish_rate),

@@ -24,6 +24,10 @@ pub struct SubscriptionStatus {
     pub circuit_state: CircuitState,
     pub as_of: Timestamp,
     pub last_finished_at: Option<Timestamp>,
+    /// With `disable_after`: the first failure since the last success.
+    #[serde(default)]
+    #[schema(required)]
+    pub failing_since: Option<Timestamp>,
     /// How long the oldest unfinished event has been due.
     pub lag_seconds: f64,
     /// When, at the present rates, the first event is lost; `null` if never.

@@ -100,6 +100,8 @@ pub(super) struct AttachedFeed {
     pub is_outdated: bool,
     /// Events handed out since the last request, which is how many the next one must replace.
     pub recently_sent: usize,
+    /// Events that failed before this do not wait for their retry.
+    pub enabled_at: Timestamp,
 }
 
 impl AttachedFeed {
@@ -125,6 +127,7 @@ impl AttachedFeed {
             stale: false,
             is_outdated: false,
             recently_sent: 0,
+            enabled_at: Timestamp::MIN,
         }
     }
 

@@ -34,6 +34,7 @@ impl Dispatcher {
         let is_split = is_batch && matches!(outcome, Outcome::Rejected { .. } | Outcome::Broken { .. });
         if is_split {
             self.measure(now, &first, outcome);
+            self.watch_failing(now, outcome);
         } else {
             self.judge_consumer(now, &first, outcome, was_probe);
         }
@@ -89,11 +90,12 @@ impl Dispatcher {
     /// What one request's outcome says about the consumer.
     pub(super) fn judge_consumer(&mut self, now: Timestamp, in_flight: &InFlight, outcome: &Outcome, was_probe: bool) {
         self.measure(now, in_flight, outcome);
+        self.watch_failing(now, outcome);
         let settings = &self.rules.settings;
         match outcome {
             Outcome::Untried => {}
             Outcome::Success { .. } => {
-                self.last_success_at = Some(now);
+                (self.last_success_at, self.is_accepting) = (Some(now), true);
                 self.sent_before_success = self.last_ack_id;
                 self.breaker.succeed();
                 self.note_contact(now);
@@ -106,6 +108,7 @@ impl Dispatcher {
                 let failed = FailedTry { blame: blame(outcome), was_probe, is_retry, others_succeeded };
                 let opened = self.breaker.fail(now, &failed, settings);
                 self.counters.breaker_openings += u64::from(opened);
+                self.is_accepting &= others_succeeded || settings.breaker_threshold > 0;
                 self.watch_presence(now);
             }
         }
@@ -203,8 +206,12 @@ impl Dispatcher {
         let Some(attached) = &mut self.feeds[event.feed].attached else { return };
         let mut attempts = before.map_or(0, |tries| tries.attempts).saturating_add(u32::from(spends));
         let mut wait = match outcome {
+            _ if self.disabled.is_some() => Duration::ZERO,
             Outcome::Rejected { delay: Some(delay), .. } | Outcome::Unavailable { delay: Some(delay), .. } => {
                 (*delay).min(policy.max_retry_delay)
+            }
+            Outcome::RetryAfter { wait, .. } if policy.is_scheduled() => {
+                (*wait).min(policy.max_retry_delay).max(policy.wait(attempts, self.random.f64()))
             }
             Outcome::RetryAfter { wait, .. } if !wait.is_zero() => (*wait).min(policy.max_retry_delay),
             Outcome::RetryAfter { .. } if policy.retry_delay.is_zero() => REQUEUE_WAIT,
@@ -213,7 +220,7 @@ impl Dispatcher {
         self.counters.failed_tries += 1;
         self.counters.failures.count(error.cause);
         let (cause, status, error) = (Some(error.cause), error.status, error.to_string());
-        if spends && attempts >= policy.max_attempts {
+        if spends && attempts >= policy.attempts_max() {
             if policy.dead_letter != DeadLetterPolicy::Requeue {
                 self.last_finished_at = Some(now);
                 let is_kept = policy.dead_letter == DeadLetterPolicy::Dlq;
@@ -228,7 +235,7 @@ impl Dispatcher {
                 return attached.give_up_retrying(now, &window_entry, letter, policy, is_kept);
             }
             attempts = 0;
-            if policy.retry_delay.is_zero() {
+            if policy.ends_without_wait() {
                 wait = wait.max(REQUEUE_WAIT);
             }
         }
@@ -237,7 +244,7 @@ impl Dispatcher {
             return attached.give_up_row(now, &window_entry.row, window_entry.stored, disposition);
         }
         // A lease can run out because another event of the pull crashed the consumer.
-        let alone = attempts.saturating_add(1) >= policy.max_attempts
+        let alone = attempts.saturating_add(1) >= policy.attempts_max()
             && (matches!(outcome, Outcome::LeaseRanOut { .. }) || before.is_some_and(|tries| tries.alone));
         let count = before.map_or(0, |tries| tries.count).saturating_add(1);
         attached.retry(
@@ -264,6 +271,10 @@ impl Dispatcher {
         before: Option<&Tries>,
         policy: &RetryPolicy,
     ) -> bool {
+        // A disabled subscription keeps its backlog, the event that disabled it included.
+        if self.disabled.is_some() || policy.is_scheduled() {
+            return self.disabled.is_none();
+        }
         // Without the trial the breaker would have held this event back, so the trial must not make it a dead letter.
         if in_flight.is_trial && policy.max_attempts == 1 && !self.others_succeeded(in_flight) {
             return false;

@@ -75,7 +75,7 @@ impl Dispatcher {
 
     /// Whether its consumer has taken an event, and has not been found to be down since.
     pub fn consumer_works(&self, now: Timestamp) -> bool {
-        self.last_success_at.is_some() && self.breaker.state(now) == CircuitState::Closed
+        self.is_accepting && self.breaker.state(now) == CircuitState::Closed
     }
 
     fn total(&self, amount: impl Fn(&AttachedFeed) -> u64) -> u64 {

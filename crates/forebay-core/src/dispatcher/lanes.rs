@@ -236,8 +236,9 @@ impl AttachedFeed {
         match state.head {
             Some(rank) => {
                 self.lanes.search.note_progress(now);
+                let enabled_at = self.enabled_at;
                 let tries = self.set_stage(rank, Stage::Ready).and_then(|window_entry| window_entry.row.tries.as_ref());
-                if tries.is_some_and(|tries| tries.retry_at > now)
+                if tries.is_some_and(|tries| tries.retry_at > now && tries.last_at >= enabled_at)
                     && let Some(window_entry) = self.remove(rank)
                 {
                     self.sleep(&window_entry.row);
@@ -303,11 +304,21 @@ impl AttachedFeed {
     pub fn wake_lanes(&mut self, now: Timestamp) {
         while let Some(&(_, lane)) = self.lanes.sleepers.first().filter(|(at, _)| *at <= now) {
             self.lanes.sleepers.pop_first();
-            if let Some(state) = self.lanes.states.get_mut(&lane) {
-                state.asleep_until = None;
-            }
-            self.advance(now, lane);
+            self.wake_lane(now, lane);
         }
+    }
+
+    pub fn wake_all_lanes(&mut self, now: Timestamp) {
+        for (_, lane) in std::mem::take(&mut self.lanes.sleepers) {
+            self.wake_lane(now, lane);
+        }
+    }
+
+    fn wake_lane(&mut self, now: Timestamp, lane: Lane) {
+        if let Some(state) = self.lanes.states.get_mut(&lane) {
+            state.asleep_until = None;
+        }
+        self.advance(now, lane);
     }
 
     /// Takes a finished event out of its lane. After a `settlement` (an ack or a last failure) the next event waits

@@ -7,6 +7,7 @@ mod attempts;
 mod bound;
 mod breaker;
 mod delivery;
+mod disabling;
 mod eviction;
 mod failure;
 mod footprint;
@@ -31,6 +32,7 @@ pub use attached_feed::CommitPoint;
 pub use attempts::EndedTry;
 pub use bound::{Admission, Size, admission};
 pub use delivery::{AckId, Outgoing};
+pub use disabling::Disabling;
 pub use locate::{EventState, Located};
 pub use outcome::Outcome;
 pub use snapshot::{BoundUsage, StatsSnapshot};
@@ -46,6 +48,7 @@ use self::rate::RateLimit;
 use self::retry_share::RetryShare;
 use crate::cause::DeliveryError;
 use crate::clock::ClockOffset;
+use crate::connections::TargetHealth;
 use crate::feed::{Extent, InitialState, LogPosition, Request};
 use crate::settings::{Mode, SubscriptionSettings};
 use crate::signs::{LatencyByLoad, Matches, Signs};
@@ -74,6 +77,34 @@ pub struct Control {
     pub expired: bool,
     /// How long the consumer has been away.
     pub away: Duration,
+    pub disabled: Option<Disabling>,
+    /// The first failure since the last success. It is kept only with `disable_after`.
+    pub failing_since: Option<Timestamp>,
+    /// When it was last resumed from being disabled. Events that failed before then are due.
+    pub enabled_at: Timestamp,
+    #[serde(skip)]
+    pub recent: Recent,
+}
+
+impl Control {
+    /// Moves its times between steady time and the wall time in which it is stored.
+    pub fn shifted(mut self, offset: ClockOffset) -> Self {
+        let enabled_at = Some(&mut self.enabled_at).filter(|at| **at > Timestamp::MIN);
+        let disabled_at = self.disabled.as_mut().map(|disabling| &mut disabling.at);
+        for time in [enabled_at, disabled_at, self.failing_since.as_mut()].into_iter().flatten() {
+            *time = *time + offset;
+        }
+        self
+    }
+}
+
+/// What a dispatcher has learnt of its consumer. It is passed to the next one in this process, and is not stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Recent {
+    /// The end of a `Retry-After`.
+    pub held_until: Timestamp,
+    pub target_health: TargetHealth,
+    pub is_accepting: bool,
 }
 
 /// Decides what one subscription reads, delivers, retries and gives up.
@@ -94,6 +125,9 @@ pub struct Dispatcher {
     rules: Policy,
     mode: Mode,
     paused: bool,
+    disabled: Option<Disabling>,
+    failing_since: Option<Timestamp>,
+    enabled_at: Timestamp,
     orphaned: bool,
     draining: bool,
     feeds: Vec<Feed>,
@@ -120,6 +154,9 @@ pub struct Dispatcher {
     rate: RateLimit,
     presence: Presence,
     held_until: Timestamp,
+    target_health: TargetHealth,
+    /// The consumer has taken an event, and where there is no breaker to judge it, has not just failed.
+    is_accepting: bool,
     random: fastrand::Rng,
     located: VecDeque<Located>,
     ended_tries: EndedTries,
@@ -173,6 +210,10 @@ impl Dispatcher {
         Self {
             mode,
             paused: control.paused,
+            disabled: control.disabled,
+            failing_since: control.failing_since.filter(|_| settings.disable_after.is_some()),
+            // After the clock was set back, it would make every retry due at once.
+            enabled_at: control.enabled_at.min(now),
             orphaned: false,
             draining: false,
             feeds: Vec::new(),
@@ -193,7 +234,9 @@ impl Dispatcher {
             adaptive: AdaptiveLimit::default(),
             rate: RateLimit::new(now),
             presence: Presence::new(control.away),
-            held_until: Timestamp::MIN,
+            held_until: control.recent.held_until,
+            target_health: control.recent.target_health,
+            is_accepting: control.recent.is_accepting,
             random: fastrand::Rng::with_seed(seed),
             located: VecDeque::new(),
             ended_tries: EndedTries::default(),
@@ -232,6 +275,10 @@ impl Dispatcher {
             self.footprint.probe_awaits_read = false;
             self.held_until = Timestamp::MIN;
         }
+        if new.target != old.target {
+            self.target_health = TargetHealth::Unknown;
+        }
+        self.failing_since.take_if(|_| new.target != old.target || new.disable_after.is_none());
         self.breaker.shorten_wait(&old, new);
         if new.filter != old.filter {
             self.signs.filter = Matches::default();
@@ -283,7 +330,7 @@ impl Dispatcher {
         self.handle_detached(now, feed);
         let feed = &mut self.feeds[feed];
         self.breaker.has_accepted |= feed.generation == 0 && initial.status.tally.acked > 0;
-        feed.attached = Some(AttachedFeed::new(feed.topic.clone(), feed.facts, initial));
+        feed.attached.insert(AttachedFeed::new(feed.topic.clone(), feed.facts, initial)).enabled_at = self.enabled_at;
     }
 
     /// Detaches a feed that has no request in flight, and returns its last changes. The driver writes them and
@@ -357,6 +404,7 @@ impl Dispatcher {
             attached.evict_overdue(now, &self.rules);
         }
         self.enforce_bound(now);
+        self.review_failing(now);
     }
 
     /// When to call [`Self::handle_time`] if nothing else happens first.
@@ -365,14 +413,27 @@ impl Dispatcher {
         let feeds = attached_feeds.map(|attached| attached.next_deadline(&self.rules)).min();
         let gates =
             [Some(self.held_until), self.breaker.next_deadline(now), self.rate_opens_at(), self.footprint.review_at];
-        let gates = gates.into_iter().flatten().filter(|at| *at > now);
+        let gates = gates.into_iter().flatten().chain(self.disables_at()).filter(|at| *at > now);
         let others = [feeds, Some(self.lease_check_at), self.expires_at()].into_iter().flatten();
         gates.chain(others).min().filter(|at| *at < Timestamp::MAX)
     }
 
     pub fn control(&self, now: Timestamp) -> Control {
-        let away = self.presence.away(now);
-        Control { paused: self.paused, expired: self.rules.expired, away }
+        let (held_until, target_health) = (self.held_until, self.target_health);
+        Control {
+            paused: self.paused,
+            expired: self.rules.expired,
+            away: self.presence.away(now),
+            disabled: self.disabled,
+            failing_since: self.failing_since,
+            enabled_at: self.enabled_at,
+            recent: Recent { held_until, target_health, is_accepting: self.consumer_works(now) },
+        }
+    }
+
+    /// What the sharing of connections knows of the target, for [`Self::control`].
+    pub fn set_target_health(&mut self, health: TargetHealth) {
+        self.target_health = health;
     }
 
     /// An operator has moved the subscription, and a consumer that returns must not skip what that replays.
@@ -382,6 +443,9 @@ impl Dispatcher {
 
     /// Takes over what an earlier owner left.
     pub fn adopt(&mut self, control: Control) {
+        self.disabled = control.disabled;
+        self.failing_since = control.failing_since.filter(|_| self.rules.settings.disable_after.is_some());
+        self.set_enabled_at(control.enabled_at);
         (self.paused, self.rules.expired) = (control.paused, control.expired);
         self.presence = Presence::new(control.away);
         self.review_deadlines();
@@ -391,9 +455,10 @@ impl Dispatcher {
         self.paused = true;
     }
 
-    /// Ends a pause or an expiry, and lets an open breaker probe at once.
+    /// Ends a pause, a disabling or an expiry, and lets an open breaker probe at once.
     pub fn resume(&mut self, now: Timestamp) {
         self.paused = false;
+        self.enable(now);
         if std::mem::take(&mut self.rules.expired) {
             self.presence = Presence::new(Duration::ZERO);
         }
@@ -419,6 +484,8 @@ impl Dispatcher {
             State::Orphaned
         } else if self.rules.expired {
             State::Expired
+        } else if self.disabled.is_some() {
+            State::Disabled
         } else if self.paused {
             State::Paused
         } else if self.feeds.iter().all(|feed| feed.attached.is_none()) {

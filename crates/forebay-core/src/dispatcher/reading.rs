@@ -167,7 +167,7 @@ impl AttachedFeed {
     }
 
     /// Whether the log or the shelf has events that could be read for the consumer.
-    fn has_more(&self) -> bool {
+    pub fn has_more(&self) -> bool {
         self.is_readable() || self.sorted_through.is_some() || !self.lanes.wanting_rows.is_empty()
     }
 

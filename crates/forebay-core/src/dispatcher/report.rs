@@ -29,6 +29,8 @@ impl Dispatcher {
             in_flight: self.slots_taken,
             away: self.presence.away(now),
             consecutive_failures: self.breaker.consecutive_failures,
+            failing_since: self.failing_since,
+            disabled: self.disabled,
             probe_at: self.breaker.probe_at(),
             held_until: Some(self.held_until).filter(|until| *until > now),
             last_finished_at: self.last_finished_at,

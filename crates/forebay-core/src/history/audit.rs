@@ -38,6 +38,8 @@ pub enum Action {
     Drain,
     /// A token was issued.
     Token,
+    /// A signing secret was rotated.
+    Rotate,
 }
 
 /// Who acts, as the audit names them.
@@ -99,7 +101,7 @@ pub struct SettingsChange {
 
 impl Action {
     #[doc(hidden)]
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Change,
         Self::Reload,
         Self::Pause,
@@ -113,6 +115,7 @@ impl Action {
         Self::Backup,
         Self::Drain,
         Self::Token,
+        Self::Rotate,
     ];
 
     pub fn as_str(self) -> &'static str {
@@ -130,6 +133,7 @@ impl Action {
             Self::Backup => "backup",
             Self::Drain => "drain",
             Self::Token => "token",
+            Self::Rotate => "rotate",
         }
     }
 }
@@ -212,6 +216,9 @@ fn deed(action: Action, subject: &str, detail: &Value) -> String {
         Action::Redrive => format!("redrove {} of {subject}", some("dead letter")),
         Action::Purge => format!("purged {} of {subject}", some("dead letter")),
         Action::Stop => format!("stopped a repair of {subject}"),
+        Action::Rotate => {
+            format!("rotated the signing secret of {subject}, with an overlap until {}", text("overlap_ends_at"))
+        }
         Action::Backup => "made a backup".into(),
         Action::Drain => "drained the server".into(),
         Action::Token => format!("issued a token for {subject}"),

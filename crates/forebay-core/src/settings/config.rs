@@ -111,7 +111,7 @@ pub(super) struct Layer<'a> {
 }
 
 impl<'a> Layer<'a> {
-    fn get(&self, key: &str) -> Option<&'a Value> {
+    pub fn get(&self, key: &str) -> Option<&'a Value> {
         self.table.get(key).filter(|value| !value.is_null())
     }
 }
@@ -245,7 +245,11 @@ impl Config {
         layers.insert(if chooser.is_some() { 0 } else { layers.len() }, defaults);
         layers.extend(preset.into_iter().chain([own]));
         match (stack(keys::SUBSCRIPTION, &layers), profile_error) {
-            (stacked, None) => stacked,
+            (Ok(mut resolved), None) => {
+                super::schedule::fit_schedule(&mut resolved, &layers);
+                Ok(resolved)
+            }
+            (Err(errors), None) => Err(errors),
             (stacked, Some(error)) => Err(stacked.err().into_iter().flatten().chain([error]).collect()),
         }
     }

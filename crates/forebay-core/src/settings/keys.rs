@@ -2,9 +2,13 @@
 
 use std::time::Duration;
 
+use super::attribute_globs::Globs;
 use super::key::Key;
 use super::kinds::*;
-use super::push::{Headers, SIGNING_SECRET, TARGET};
+use super::network::{DirectHosts, Networks, PROXY};
+use super::push::{Headers, Statuses, TARGET};
+use super::schedule::Schedule;
+use super::signing::SIGNING_SECRET;
 use super::store::STORE;
 use super::{
     CreateTopics, Durability, EngineSettings, Overflow, RecordAttempts, Resume, Start, SubscriptionSettings,
@@ -70,6 +74,13 @@ pub static ENGINE: &[Key<EngineSettings>] = &[
     key!("max_push_connections", max_push_connections, Optional(Count(1..=crate::connections::LIMIT_MAX)), "",
         "Connections to targets, in use or idle, over all subscriptions. By default a quarter of the limit on open \
          files, and never over half."),
+    key!("target_networks", target_networks, Optional(Networks), "",
+        "Where subscriptions made over HTTP may push, judged by the resolved address of each connection; `!` before a \
+         range excludes it. By default, anywhere."),
+    key!("proxy", proxy, Optional(PROXY), "",
+        "An HTTP proxy for pushes."),
+    key!("no_proxy", no_proxy, DirectHosts, "",
+        "Targets that are pushed to without the proxy. A domain covers the names under it."),
     key!("record_retention", record_retention, AGE, "7d",
         "How long attempts and timelines are kept."),
     key!("record_max_bytes", record_max_bytes, Size(64 * 1024..=1 << 50), "1GiB",
@@ -123,8 +134,9 @@ pub static SUBSCRIPTION: &[Key<SubscriptionSettings>] = &[
         "Where to push. Without a target, consumers pull."),
     key!("headers", headers, Headers, "",
         "Added to each push. Forebay's own headers cannot be replaced."),
-    key!("signing_secret", signing_secret, Optional(SIGNING_SECRET), "",
-        "Signs each push as Standard Webhooks does."),
+    SIGNING_SECRET,
+    key!("forward_attributes", forward_attributes, Optional(Globs), "",
+        "The attributes that a push carries; `!` before a glob excludes. By default, all."),
     key!("target_ca", target_ca, Optional(PATH), "",
         "A PEM file to trust beside the system's authorities: others, or the target's self-signed certificate."),
     key!("profile", profile, Optional(NAME), "",
@@ -149,6 +161,9 @@ pub static SUBSCRIPTION: &[Key<SubscriptionSettings>] = &[
         "Events a second."),
     key!("timeout", timeout, Span(MOMENT..=YEAR), "30s",
         "Of a push or a handler; for pull, the default lease."),
+    key!("retry_schedule", retry.retry_schedule, Schedule, "",
+        "The waits between tries, in place of `max_attempts`, `backoff` and `retry_delay`. Every failed try takes the \
+         next. The breaker is then off unless it is stated."),
     key!("max_attempts", retry.max_attempts, Count(1..=ATTEMPTS_MAX), "6",
         "Attempts in all, the first included."),
     key!("backoff", retry.backoff, BACKOFF, "exponential-random",
@@ -156,7 +171,7 @@ pub static SUBSCRIPTION: &[Key<SubscriptionSettings>] = &[
     key!("retry_delay", retry.retry_delay, Span(Duration::ZERO..=YEAR), "1s",
         "The base of the backoff."),
     key!("max_retry_delay", retry.max_retry_delay, Span(Duration::ZERO..=YEAR), "10m",
-        "The cap on any one wait, `Retry-After` included."),
+        "The cap on any one wait, `Retry-After` included, other than those of `retry_schedule`."),
     key!("dead_letter", retry.dead_letter, DEAD_LETTER, "dlq",
         "After the last attempt: keep the event with its error, drop it, or start its attempts again."),
     key!("dead_letter_topic", retry.dead_letter_topic, Optional(NAME), "",
@@ -166,6 +181,10 @@ pub static SUBSCRIPTION: &[Key<SubscriptionSettings>] = &[
     key!("breaker_reset", breaker_reset, Span(MOMENT..=YEAR), "60s",
         "How long an open breaker waits before one probe. Unless it is stated, the wait starts at 1s and doubles up \
          to 60s."),
+    key!("disable_after", disable_after, Limit(AGE), "",
+        "After failing for this long with no success, nothing is sent and the backlog is kept, until a `resume`."),
+    key!("disable_on", disable_on, Statuses, "",
+        "An answer with one of these statuses disables it at once."),
     key!("max_backlog", max_backlog, EVENTS, "",
         "This subscription's own bound, in events."),
     key!("max_backlog_bytes", max_backlog_bytes, BYTES, "",

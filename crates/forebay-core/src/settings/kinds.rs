@@ -322,6 +322,22 @@ impl<K: Kind<Read = String>> Kind for List<K> {
     }
 }
 
+/// The items of a list, as text. One text may hold several between commas, as `${VAR}` and the command line give them.
+pub(super) fn texts(kind: &impl Kind, value: &Value, items_max: usize) -> Result<Vec<String>, String> {
+    let item = |item: &Value| match item {
+        Value::Number(number) => Ok(number.to_string()),
+        _ => text(kind, item).map(|text| text.trim().to_owned()),
+    };
+    let items: Vec<String> = match value {
+        Value::Array(items) => items.iter().take(items_max + 1).map(item).collect::<Result<_, _>>()?,
+        Value::String(text) => {
+            text.split(',').map(str::trim).filter(|part| !part.is_empty()).take(items_max + 1).map(Into::into).collect()
+        }
+        _ => vec![item(value)?],
+    };
+    if items.len() > items_max { Err(format!("expected at most {items_max} items")) } else { Ok(items) }
+}
+
 /// A JSON Schema itself. Whoever reads files turns a path into one first.
 pub(super) struct Document;
 

@@ -1,5 +1,6 @@
 //! Settings: what users write, and what it resolves to.
 
+mod attribute_globs;
 mod backend;
 mod config;
 pub mod conflicts;
@@ -7,20 +8,25 @@ mod fit;
 pub mod key;
 pub mod keys;
 pub mod kinds;
+mod network;
 mod outage;
 mod postgres;
 pub mod profiles;
 mod push;
+mod schedule;
+mod signing;
 mod store;
 mod types;
 mod units;
 mod warnings;
 
+pub use attribute_globs::AttributeGlobs;
 pub use config::{Config, Origin, Resolved, SettingError, Table};
 pub use fit::{DeadLetterRoutes, GroupConflict, check_dead_letter_loop, group_conflicts};
 pub use outage::{OutageEnd, OutageTolerance};
 pub use postgres::{PostgresParameters, postgres_schema};
-pub use push::{MASK, mask_url, signing_key};
+pub use push::{MASK, mask_url};
+pub use signing::{FurtherSecret, Rotation, signing_key};
 pub use store::STORE_BACKEND;
 pub use types::*;
 pub(crate) use units::quote;

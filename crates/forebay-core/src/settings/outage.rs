@@ -45,13 +45,16 @@ impl OutageTolerance {
         let limit = limits(settings, topics).into_iter().flatten().min_by_key(|limit| limit.after);
         let mut text = match &limit {
             Some(limit) if limit.after.is_zero() => format!("rides out no outage: {}", limit.text),
-            Some(limit @ Limit { key: "max_attempts", .. }) => {
+            Some(limit @ Limit { key: "max_attempts" | "retry_schedule", .. }) => {
                 format!("rides out an outage of about {}; then {}", span(limit.after), limit.text)
             }
             Some(limit) => format!("rides out an outage of {}; then {}", show_duration(limit.after), limit.text),
             None => "rides out an outage of any length".into(),
         };
         text.extend(bound(settings));
+        text.extend(disabled_after(settings).map(|after| {
+            format!(". After {} it is disabled, and keeps its backlog until it is resumed", show_duration(after))
+        }));
         let is_unstated =
             |(_, topic): &&Named<TopicSettings>| topic.settings.backend != EMBEDDED && !topic.is_written("retention");
         if let Some((name, _)) = topics.iter().find(is_unstated) {
@@ -72,9 +75,14 @@ fn limits(settings: &SubscriptionSettings, topics: &[Named<TopicSettings>]) -> [
     let limit = |after, key, then, text: &str| Limit { after, key, then, text: text.into() };
     // Nothing tells such a target's outage from bad events, and it never counts as away.
     let lacks_breaker = settings.target.is_some() && settings.breaker_threshold == 0;
+    // A disabled subscription spends no attempts, and its consumer is not counted as away.
+    let comes_first = |after: &Duration| disabled_after(settings).is_none_or(|disabled| *after < disabled);
     let spent = |then, fate| {
-        let text = format!("events use up max_attempts and {fate}, since the breaker is off");
-        lacks_breaker.then(|| limit(settings.retry.total_wait(), "max_attempts", then, &text))
+        let (retry, key) = (&settings.retry, settings.retry.attempts_key());
+        let why = if retry.is_scheduled() { "" } else { ", since the breaker is off" };
+        let spends = lacks_breaker || (settings.target.is_some() && retry.is_scheduled());
+        let after = Some(retry.total_wait()).filter(|after| spends && comes_first(after));
+        after.map(|after| limit(after, key, then, &format!("events use up {key} and {fate}{why}")))
     };
     let expiry = "the subscription expires (expire_after), and its backlog is lost";
     let skip = "resume = \"latest\" skips the backlog, as absent_after has passed";
@@ -85,7 +93,7 @@ fn limits(settings: &SubscriptionSettings, topics: &[Named<TopicSettings>]) -> [
         }),
         settings
             .expire_after
-            .filter(|_| !lacks_breaker)
+            .filter(|after| !lacks_breaker && comes_first(after))
             .map(|after| limit(after, "expire_after", OutageEnd::Lost, expiry)),
         (settings.resume == Resume::Latest && !lacks_breaker)
             .then(|| limit(settings.absent_after, "absent_after", OutageEnd::Skipped, skip)),
@@ -95,6 +103,11 @@ fn limits(settings: &SubscriptionSettings, topics: &[Named<TopicSettings>]) -> [
             DeadLetterPolicy::Requeue => None,
         },
     ]
+}
+
+/// A consumer that does not pull fails no try.
+fn disabled_after(settings: &SubscriptionSettings) -> Option<Duration> {
+    settings.disable_after.filter(|_| settings.target.is_some())
 }
 
 fn bound(settings: &SubscriptionSettings) -> Option<String> {

@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use serde_json::Value;
 use url::Url;
 
 use super::Secret;
-use super::kinds::{Kind, Parsed};
+use super::kinds::{Count, Kind, Parsed, texts};
 use super::units::quote;
 
 /// What is shown in place of a secret.
@@ -76,20 +74,22 @@ fn parse_target(text: &str) -> Result<Secret, String> {
     Ok(Secret::new(url))
 }
 
-pub(super) const SIGNING_SECRET: Parsed<Secret> =
-    Parsed { takes: "\"whsec_\" and a key in base64", parse: parse_signing_secret, show: |_| MASK.into() };
+/// The statuses of failures.
+pub(super) struct Statuses;
 
-fn parse_signing_secret(text: &str) -> Result<Secret, String> {
-    signing_key(text.trim()).map(|_| Secret::new(text.trim()))
-}
+impl Kind for Statuses {
+    type Read = Box<[u16]>;
 
-/// The key that a signing secret spells.
-pub fn signing_key(secret: &str) -> Result<Vec<u8>, String> {
-    match secret.strip_prefix("whsec_").and_then(|key| BASE64_STANDARD.decode(key).ok()) {
-        Some(key) if (16..=256).contains(&key.len()) => Ok(key),
-        _ => Err("expected \"whsec_\" and a key of 16 to 256 bytes in base64; \
-                  make one with: echo whsec_$(openssl rand -base64 32)"
-            .into()),
+    fn read(&self, value: &Value) -> Result<Box<[u16]>, String> {
+        texts(self, value, 300)?.into_iter().map(|status| Count(300..=599u16).read(&status.into())).collect()
+    }
+
+    fn show(&self, statuses: &Box<[u16]>, _: Option<&str>) -> Value {
+        if statuses.is_empty() { Value::Null } else { statuses.to_vec().into() }
+    }
+
+    fn takes(&self) -> String {
+        "a list of HTTP statuses from 300 to 599".into()
     }
 }
 

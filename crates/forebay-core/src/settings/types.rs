@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+use super::{AttributeGlobs, FurtherSecret};
 use crate::capability::BackendKind;
 use crate::filter::Filter;
 use crate::memory::{EVENTS_IN_MEMORY_MIN, MAX_MEMORY_DEFAULT};
+use crate::networks::TargetNetworks;
 use crate::order::OrderBy;
 use crate::retry::RetryPolicy;
 
@@ -53,6 +55,12 @@ pub struct EngineSettings {
     pub rate_window: Duration,
     /// `None` for a quarter of the limit on open files.
     pub max_push_connections: Option<u32>,
+    /// Where the subscriptions that the configuration does not declare may push; `None` for anywhere.
+    pub target_networks: Option<TargetNetworks>,
+    /// The `http` URL of a proxy for pushes, which may hold a password.
+    pub proxy: Option<Secret>,
+    /// The domains, addresses and CIDR ranges that are pushed to directly.
+    pub no_proxy: Vec<String>,
     pub max_event_size: u64,
     /// In bytes. By default 512 MiB, or 32 times `max_event_size` if that is more.
     pub max_memory: Option<u64>,
@@ -69,6 +77,9 @@ impl Default for EngineSettings {
             shutdown_grace: Duration::from_secs(25),
             rate_window: Duration::from_secs(60),
             max_push_connections: None,
+            target_networks: None,
+            proxy: None,
+            no_proxy: Vec::new(),
             max_event_size: 1024 * 1024,
             max_memory: None,
             record_retention: Duration::from_secs(7 * 86_400),
@@ -196,6 +207,10 @@ pub struct SubscriptionSettings {
     pub headers: BTreeMap<String, Secret>,
     /// `whsec_` and base64, as Standard Webhooks has it.
     pub signing_secret: Option<Secret>,
+    /// The rest of the key's list.
+    pub further_signing_secrets: Box<[FurtherSecret]>,
+    /// `None` for all.
+    pub forward_attributes: Option<AttributeGlobs>,
     /// A PEM file of certificate authorities to trust for the target, beside the system's.
     pub target_ca: Option<std::path::PathBuf>,
     pub profile: Option<String>,
@@ -218,6 +233,8 @@ pub struct SubscriptionSettings {
     /// The wait before a probe if it was stated. Otherwise the wait starts at a second, and doubles up to this.
     pub breaker_reset: Duration,
     pub breaker_reset_is_stated: bool,
+    pub disable_after: Option<Duration>,
+    pub disable_on: Box<[u16]>,
     pub max_backlog: Option<u64>,
     pub max_backlog_bytes: Option<u64>,
     pub overflow: Overflow,
@@ -269,6 +286,8 @@ impl Default for SubscriptionSettings {
             target: None,
             headers: BTreeMap::new(),
             signing_secret: None,
+            further_signing_secrets: Box::default(),
+            forward_attributes: None,
             target_ca: None,
             profile: None,
             group: None,
@@ -285,6 +304,8 @@ impl Default for SubscriptionSettings {
             breaker_threshold: 10,
             breaker_reset: Duration::from_secs(60),
             breaker_reset_is_stated: false,
+            disable_after: None,
+            disable_on: Box::default(),
             max_backlog: None,
             max_backlog_bytes: None,
             overflow: Overflow::Block,

@@ -20,6 +20,9 @@ impl Config {
             let message = format!("leaves room for batches of up to {} over HTTP", show_size(body_bytes_max));
             warnings.push(SettingError::new(&["server", "max_memory"], message));
         }
+        if self.engine.proxy.is_none() && !self.engine.no_proxy.is_empty() {
+            warnings.push(SettingError::new(&["server", "no_proxy"], "has no effect without a proxy"));
+        }
         let subscriptions = self.sound_subscriptions();
         let mut subscribers: BTreeMap<&str, Vec<_>> =
             self.topics.keys().map(|name| (name.as_str(), Vec::new())).collect();

@@ -4,7 +4,9 @@ mod backends;
 mod bodies;
 mod catalog;
 mod conflicts;
+mod endpoints;
 mod filters;
+mod networks;
 mod resolving;
 mod values;
 

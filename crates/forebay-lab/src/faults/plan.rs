@@ -118,6 +118,10 @@ impl SeedSettings {
         let policies =
             [DeadLetterPolicy::Dlq, DeadLetterPolicy::Dlq, DeadLetterPolicy::Discard, DeadLetterPolicy::Requeue];
         retry.dead_letter = pick(random, &policies);
+        if one_in(random, 5) {
+            retry.retry_schedule = (0..random.usize(1..4)).map(|_| span(random, 5000)).collect();
+        }
+        settings.disable_after = one_in(random, 6).then(|| span(random, 10_000));
         settings
     }
 }

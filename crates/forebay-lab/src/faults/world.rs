@@ -345,7 +345,10 @@ impl World {
                 self.answer(delivery, &Outcome::ACK);
             }
             self.drive()?;
-            if is_busy || self.topics.iter().any(|topic| !matches!(topic.request_state, RequestState::Idle)) {
+            if self.dispatcher.control(self.now).disabled.is_some() {
+                self.dispatcher.resume(self.now);
+                continue;
+            } else if is_busy || self.topics.iter().any(|topic| !matches!(topic.request_state, RequestState::Idle)) {
                 continue;
             } else if backlog(self) == 0 {
                 return self.check_at_rest();

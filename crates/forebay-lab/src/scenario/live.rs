@@ -231,6 +231,7 @@ impl Draft<'_> {
             _ if self.workload.draining => "its server is drained",
             State::Active => return,
             State::Paused => "paused",
+            State::Disabled => "disabled",
             State::Expired => "expired",
             State::Orphaned => "gone from the file",
             _ => "attached to no topic",

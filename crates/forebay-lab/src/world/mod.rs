@@ -50,7 +50,7 @@ impl<'a> World<'a> {
         let mut random = fastrand::Rng::with_seed(seed);
         let (topic, settings) = (&plan.topic.settings, plan.subscription.settings.clone());
         let mode = if plan.consumer.pullers.is_some() { Mode::Pull } else { Mode::Push };
-        let control = Control { paused: plan.run.paused, away: plan.consumer.away, expired: false };
+        let control = Control { paused: plan.run.paused, away: plan.consumer.away, ..Control::default() };
         let mut world = Self {
             plan,
             now: START,

@@ -5,6 +5,7 @@ mod backlog;
 mod bad_events;
 mod breaker;
 mod consumer;
+mod endpoints;
 mod evaluation;
 mod failure;
 mod faults;

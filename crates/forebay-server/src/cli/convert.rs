@@ -62,7 +62,7 @@ fn reveals_secret(path: &[&str], value: &Value) -> bool {
     let visible = substitute(&text, &hide).unwrap_or_else(|_| text.clone());
     let is_written_out = |part: &str| !part.is_empty() && !part.contains(MASK);
     match path {
-        ["backends", _, "url"] | [_, _, "target"] => secret_parts(&visible).any(is_written_out),
+        ["backends", _, "url"] | ["server", "proxy"] | [_, _, "target"] => secret_parts(&visible).any(is_written_out),
         ["tokens", _, "secret"] | [_, _, "signing_secret"] | [_, _, "headers", _] => is_written_out(&visible),
         ["backends", _, option @ ..] => {
             let option = option.join(".");

@@ -62,9 +62,10 @@ const TOPIC_GAUGES: [Reading<TopicStatus, f64>; 6] = [
     }),
 ];
 
-const STATES: [(State, &str); 5] = [
+const STATES: [(State, &str); 6] = [
     (State::Active, "active"),
     (State::Paused, "paused"),
+    (State::Disabled, "disabled"),
     (State::Waiting, "waiting"),
     (State::Expired, "expired"),
     (State::Orphaned, "orphaned"),

@@ -44,6 +44,7 @@ pub fn routes() -> Vec<Route> {
     routes.extend(api::consume::routes());
     routes.extend(api::topics::routes());
     routes.extend(api::subscriptions::routes());
+    routes.extend(api::secrets::routes());
     routes.extend(api::dead_letters::routes());
     routes.extend(api::history::routes());
     routes.extend(api::repairs::routes());

@@ -50,6 +50,7 @@ const RULES: &[(&str, &str)] = &[
     ("POST /v1/subscriptions/{subscription}/release", "consumer"),
     ("POST /v1/subscriptions/{subscription}/pause", ""),
     ("POST /v1/subscriptions/{subscription}/resume", ""),
+    ("POST /v1/subscriptions/{subscription}/rotate-secret", ""),
     ("POST /v1/subscriptions/{subscription}/seek", ""),
     ("POST /v1/subscriptions/{subscription}/park", ""),
     ("GET /v1/subscriptions/{subscription}/dead-letters", "consumer"),

@@ -81,17 +81,35 @@ fn waiting_for_a_connection_costs_no_attempt_and_none_of_the_timeout() {
     assert_eq!((target.pushes().len(), target.most_at_once()), (60, 1));
 }
 
+const NO_CONTENT: &[u8] = b"HTTP/1.1 204 No Content\r\n\r\n";
+
 #[test]
 fn idle_connections_count_and_make_way() {
-    let mut target = SilentTarget::start();
-    let config: String = (0..12).map(|n| target.subscription(&format!("s{n}"), &format!("t{n}"), "")).collect();
+    let mut targets: Vec<_> = (0..12).map(|_| SilentTarget::start()).collect();
+    let config: String = (0..12).map(|n| targets[n].subscription(&format!("s{n}"), &format!("t{n}"), "")).collect();
     let server = Server::start(&format!("server.max_push_connections = 4\n{config}"));
-    let mut serve = || target.serve(b"HTTP/1.1 204 No Content\r\n\r\n");
+    let mut serve = || targets.iter_mut().map(|target| target.serve(NO_CONTENT)).sum::<usize>();
     for n in 0..12 {
         server.publish(&format!("t{n}"), json!(n));
         until("the push", || serve() > 0 && server.status(&format!("s{n}"))["ledger"]["acked"] == 1);
         let open = serve();
         assert!(open <= 4, "{open} connections are open");
+    }
+}
+
+#[test]
+fn subscriptions_to_one_origin_share_a_connection_which_outlasts_them() {
+    let (mut target, server) = (SilentTarget::start(), Server::start(""));
+    let address = target.listener.local_addr().unwrap();
+    server.publish("t", json!(1));
+    for n in 0..12 {
+        server
+            .put("/v1/subscriptions/s")
+            .json(json!({"topics": ["t"], "target": format!("http://{address}/{n}")}))
+            .ok();
+        until("the push", || target.serve(NO_CONTENT) > 0 && server.status("s")["ledger"]["acked"] == 1);
+        server.delete("/v1/subscriptions/s").ok();
+        assert_eq!(target.serve(NO_CONTENT), 1);
     }
 }
 

@@ -19,6 +19,7 @@ mod consume;
 mod demo;
 mod deploy;
 mod doctor;
+mod endpoints;
 mod event_contents;
 mod failure;
 mod findings;

@@ -11,6 +11,7 @@ mod operating;
 mod publishing;
 mod repairing;
 mod searching;
+mod secrets;
 mod start;
 mod status;
 mod trace;

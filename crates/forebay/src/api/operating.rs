@@ -22,7 +22,7 @@ impl Forebay {
         self.set_paused(subscription, true).await
     }
 
-    /// Ends a pause or an expiry, and has an open breaker probe at once.
+    /// Ends a pause, a disabling or an expiry, and has an open breaker probe at once.
     pub async fn resume(&self, subscription: &str) -> Result<SubscriptionStatus> {
         self.set_paused(subscription, false).await
     }

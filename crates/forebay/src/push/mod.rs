@@ -3,14 +3,16 @@
 mod headers;
 mod signature;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use forebay_backend::clock;
+use forebay_core::catalog::{DefinedBy, SubscriptionDefinition};
 use forebay_core::cause::{Cause, DeliveryError};
 use forebay_core::dispatcher::Outcome;
-use forebay_core::settings::{SettingError, SubscriptionSettings};
+use forebay_core::settings::{AttributeGlobs, SettingError};
 use forebay_core::time::Timestamp;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode};
@@ -19,7 +21,7 @@ use http_body_util::Full;
 use self::signature::Signer;
 use crate::Delivery;
 use crate::compute::{self, Subject};
-use crate::transport::{Answer, ConnectFailure, Endpoint, TransportError};
+use crate::transport::{Answer, ConnectFailure, ConnectionLimit, Endpoint, Location, Origins, TransportError};
 use crate::wire::{WireOptions, write_deliveries};
 
 /// An answer's body is read this far, to keep the connection and to quote a failure. The status alone decides.
@@ -31,11 +33,14 @@ const QUOTE_BYTES_MAX: usize = 200;
 /// How long a target that hung up has to show that it is still there.
 const OPTIONS_WAIT: Duration = Duration::from_secs(5);
 
+/// It holds no connection and no certificate, so it is cheap to make whenever its subscription has work.
 pub(crate) struct Target {
-    endpoint: Endpoint,
+    location: Arc<Location>,
+    origins: Origins,
     /// Those that every request has.
     headers: HeaderMap,
     signer: Option<Signer>,
+    attributes: Option<AttributeGlobs>,
     timeout: Duration,
     batches: bool,
     subject: Subject,
@@ -43,11 +48,16 @@ pub(crate) struct Target {
 
 impl Target {
     /// `None` if the subscription has no target.
-    pub fn new(name: &str, settings: &SubscriptionSettings) -> Result<Option<Self>, SettingError> {
+    pub fn new(
+        name: &str,
+        definition: &SubscriptionDefinition,
+        connections: &ConnectionLimit,
+    ) -> Result<Option<Self>, SettingError> {
+        let settings = definition.settings();
         let Some(url) = &settings.target else { return Ok(None) };
         let wrong = |key, message: String| SettingError::new(&["subscriptions", name, key], message);
-        let endpoint =
-            Endpoint::new(url.expose(), settings.target_ca.as_deref()).map_err(|why| wrong("target", why))?;
+        let location =
+            Location::new(url.expose(), settings.target_ca.as_deref()).map_err(|why| wrong("target", why))?;
         let mut headers = HeaderMap::new();
         headers.insert(USER_AGENT, HeaderValue::from_static(concat!("forebay/", env!("CARGO_PKG_VERSION"))));
         let own = settings.headers.iter().map(|(header, value)| (header.as_str(), value.expose()));
@@ -57,20 +67,33 @@ impl Target {
             };
             headers.insert(parsed, value);
         }
-        let signer = settings.signing_secret.as_ref().map(|secret| Signer::new(secret.expose())).transpose();
-        let signer = signer.map_err(|why| wrong("signing_secret", why))?;
         Ok(Some(Self {
-            endpoint,
+            location: Arc::new(location.restricted(definition.defined_by != DefinedBy::File)),
+            origins: connections.origins().clone(),
             headers,
-            signer,
+            signer: Signer::new(settings).map_err(|why| wrong("signing_secret", why))?,
+            attributes: settings.forward_attributes.clone(),
             timeout: settings.timeout,
             batches: settings.push_batch > 1,
             subject: Subject::new("push", name),
         }))
     }
 
-    pub fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
+    /// Refuses a definition that cannot be pushed by, and reads its `target_ca`. After this, [`Self::new`] succeeds.
+    pub fn prepare(
+        name: &str,
+        definition: &SubscriptionDefinition,
+        connections: &ConnectionLimit,
+    ) -> Result<(), SettingError> {
+        let Some(target) = Self::new(name, definition, connections)? else { return Ok(()) };
+        target
+            .origins
+            .prepare(&target.location)
+            .map_err(|why| SettingError::new(&["subscriptions", name, "target"], why))
+    }
+
+    fn endpoint(&self) -> Result<Endpoint, TransportError> {
+        self.origins.endpoint(&self.location).map_err(|why| TransportError::Connect(ConnectFailure::Tls, why))
     }
 
     /// `epoch` is that of this server's lease, where it needs one.
@@ -81,8 +104,8 @@ impl Target {
         epoch: Option<u64>,
     ) -> Outcome {
         let bytes = deliveries.iter().map(|delivery| delivery.event.body.len()).sum::<usize>();
-        let is_long_work = bytes > INLINE_BYTES && (self.batches || self.signer.is_some());
-        let built = if is_long_work {
+        let bytes = bytes * self.signer.as_ref().map_or(usize::from(self.batches), Signer::key_count);
+        let built = if bytes > INLINE_BYTES {
             Some(Box::pin(self.large_request(deliveries, decoded_since, bytes)).await)
         } else {
             None
@@ -94,15 +117,19 @@ impl Target {
             }
             request
         };
+        let endpoint = match self.endpoint() {
+            Ok(endpoint) => endpoint,
+            Err(error) => return Outcome::Unavailable { error: error.into(), delay: None },
+        };
         // A host that never takes the connection is unavailable, which must be known before the push times out.
-        let sending = self.endpoint.send_repeatable(request, self.timeout.mul_f64(0.9));
+        let sending = endpoint.send_repeatable(request, self.timeout.mul_f64(0.9));
         match tokio::time::timeout(self.timeout, sending).await {
             Ok(Ok(answer)) => judge(answer).await,
             Ok(Err(error @ TransportError::Connect(..))) => Outcome::Unavailable { error: error.into(), delay: None },
             Ok(Err(error)) => {
                 // A batch is split whatever the target would say.
-                let asking = self.endpoint.answers_options(self.headers.clone(), self.timeout.min(OPTIONS_WAIT));
-                Outcome::Broken { error: error.into(), target_answers: deliveries.len() == 1 && Box::pin(asking).await }
+                let target_answers = deliveries.len() == 1 && Box::pin(self.answers_options()).await;
+                Outcome::Broken { error: error.into(), target_answers }
             }
             Err(_) => {
                 let timeout = forebay_core::settings::show_duration(self.timeout);
@@ -110,6 +137,21 @@ impl Target {
                 Outcome::TimedOut { error: DeliveryError::new(Cause::Timeout, message) }
             }
         }
+    }
+
+    async fn answers_options(&self) -> bool {
+        let Ok(endpoint) = self.endpoint() else { return false };
+        endpoint.answers_options(self.headers.clone(), self.timeout.min(OPTIONS_WAIT)).await
+    }
+
+    /// Without the attributes that `forward_attributes` keeps back.
+    fn as_forwarded<'a>(&self, deliveries: &'a [Delivery]) -> Cow<'a, [Delivery]> {
+        let Some(globs) = &self.attributes else { return deliveries.into() };
+        let mut deliveries = deliveries.to_vec();
+        for delivery in &mut deliveries {
+            Arc::make_mut(&mut delivery.event).attributes.retain(|name, _| globs.allows(name));
+        }
+        deliveries.into()
     }
 
     async fn large_request(
@@ -123,6 +165,7 @@ impl Target {
     }
 
     fn request(&self, deliveries: &[Delivery], decoded_since: Timestamp) -> Request<Full<Bytes>> {
+        let deliveries = &*self.as_forwarded(deliveries);
         let mut headers = HeaderMap::with_capacity(self.headers.len() + 10);
         for (name, value) in &self.headers {
             headers.insert(name, value.clone());
@@ -148,7 +191,7 @@ impl Target {
         }
         let mut request = Request::new(Full::new(body));
         *request.method_mut() = Method::POST;
-        *request.uri_mut() = self.endpoint.path().clone();
+        *request.uri_mut() = self.location.path().clone();
         *request.headers_mut() = headers;
         request
     }
@@ -158,6 +201,7 @@ impl From<TransportError> for DeliveryError {
     fn from(error: TransportError) -> Self {
         let cause = match &error {
             TransportError::Connect(ConnectFailure::Dns, _) => Cause::Dns,
+            TransportError::Connect(ConnectFailure::ForbiddenAddress, _) => Cause::ForbiddenAddress,
             TransportError::Connect(ConnectFailure::Refused, _) => Cause::Refused,
             TransportError::Connect(ConnectFailure::Unreachable, _) => Cause::Unreachable,
             TransportError::Connect(ConnectFailure::Tls, _) => Cause::Tls,

@@ -27,8 +27,6 @@ struct Built {
     new_backends: BTreeMap<String, Arc<dyn Backend>>,
     /// Each running or new topic, with its new config.
     topics: Vec<(Arc<Topic>, TopicConfig)>,
-    /// In the order of the updated subscriptions.
-    targets: Vec<Option<Arc<Target>>>,
 }
 
 impl Reconciler {
@@ -52,14 +50,14 @@ impl Reconciler {
 
         self.catalog.commit(diff);
         self.registries.config.set(self.catalog.config().clone());
-        self.registries.services.connections.set(self.catalog.config().engine.max_push_connections);
+        self.registries.services.connections.configure(&self.catalog.config().engine);
         self.registries.services.memory.configure(&self.catalog.config().engine);
         built.new_backends.into_iter().for_each(|(name, backend)| self.install_backend(&name, backend));
         let mut touched_topics: BTreeSet<_> = built.topics.iter().map(|(topic, _)| topic.name.clone()).collect();
         built.topics.into_iter().for_each(|(topic, config)| self.install_topic(topic, config, author));
         let mut subscriptions = Vec::new();
-        for ((name, update), target) in updates.subscriptions.iter().zip(built.targets) {
-            subscriptions.push(self.install_subscription(name, &update.entry, target, author, &mut touched_topics));
+        for (name, update) in &updates.subscriptions {
+            subscriptions.push(self.install_subscription(name, &update.entry, author, &mut touched_topics));
         }
         self.refresh_topics(touched_topics).await?;
         join_all(subscriptions.iter().map(|subscription| subscription.local_feeds_steady())).await;
@@ -86,9 +84,8 @@ impl Reconciler {
         }
         for (name, update) in &updates.subscriptions {
             let definition = &update.entry.definition;
-            let target = Target::new(name, definition.settings());
-            let target = target.map_err(|error| blame(error, definition.defined_by == DefinedBy::File))?;
-            built.targets.push(target.map(Arc::new));
+            let prepared = Target::prepare(name, definition, &self.registries.services.connections);
+            prepared.map_err(|error| blame(error, definition.defined_by == DefinedBy::File))?;
         }
         for (name, settings) in config.backends.iter().filter(|(name, _)| self.registries.backends.get(name).is_none())
         {
@@ -180,7 +177,6 @@ impl Reconciler {
         &mut self,
         name: &str,
         entry: &SubscriptionEntry,
-        target: Option<Arc<Target>>,
         author: Author,
         touched_topics: &mut BTreeSet<Arc<str>>,
     ) -> Arc<Subscription> {
@@ -189,7 +185,6 @@ impl Reconciler {
         let config = Arc::new(SubscriptionConfig {
             name: name.into(),
             definition: entry.definition.clone(),
-            target,
             filter_changed_at: entry.record.filter_changed_at,
             topics: topics(&entry.topics),
             former_topics: topics(&entry.record.former_topics),

@@ -7,13 +7,11 @@ use forebay_core::catalog::SubscriptionDefinition;
 use forebay_core::settings::SubscriptionSettings;
 use forebay_core::time::Timestamp;
 
-use crate::push::Target;
 use crate::topic::Topic;
 
 pub(crate) struct SubscriptionConfig {
     pub name: Arc<str>,
     pub definition: Arc<SubscriptionDefinition>,
-    pub target: Option<Arc<Target>>,
     /// Events published before this may have met another filter.
     pub filter_changed_at: Option<Timestamp>,
     pub topics: Vec<Arc<Topic>>,

@@ -30,14 +30,7 @@ fn start(store: &Arc<Store>, history: History) -> (Arc<Topic>, Subscription) {
     let own = json!({"topics": ["t"]}).as_object().unwrap().clone();
     let definition = Arc::new(SubscriptionDefinition::new(&config, "s", own, DefinedBy::Api).unwrap());
     let (topics, former_topics) = (vec![topic.clone()], Vec::new());
-    let config = SubscriptionConfig {
-        name: "s".into(),
-        definition,
-        target: None,
-        filter_changed_at: None,
-        topics,
-        former_topics,
-    };
+    let config = SubscriptionConfig { name: "s".into(), definition, filter_changed_at: None, topics, former_topics };
     let services = WorkerServices {
         connections: crate::transport::ConnectionLimit::new(None),
         decoded_since: clock::now(),

@@ -22,6 +22,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::TransportError;
 use super::error::ONLY_HTTP2;
 use super::pool::CountedSocket;
+use super::proxy::Forwarding;
 
 const RESPONSE_HEAD_BYTES_MAX: usize = 64 * 1024;
 
@@ -31,7 +32,9 @@ pub(super) struct Connection {
     sender: SendRequest<Full<Bytes>>,
     driver: Driver,
     progress: Arc<Mutex<ResponseProgress>>,
-    pub address: IpAddr,
+    /// `None` if a proxy chose it.
+    pub address: Option<IpAddr>,
+    pub forwarding: Option<Box<Forwarding>>,
     pub opened_at: Instant,
     /// It is over TLS, and the host did not say that it speaks HTTP/1.1.
     pub lacks_alpn: bool,
@@ -57,7 +60,7 @@ pub(super) struct Unanswered {
 impl Connection {
     pub async fn over(
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        address: IpAddr,
+        address: Option<IpAddr>,
         lacks_alpn: bool,
     ) -> Result<Self, hyper::Error> {
         let progress = Arc::new(Mutex::new(ResponseProgress::Nothing));
@@ -67,10 +70,22 @@ impl Connection {
             .handshake(TokioIo::new(Watched { stream, progress: progress.clone() }))
             .await?;
         let driver = Driver(Some(connection.map(drop).boxed()));
-        Ok(Self { sender, driver, progress, address, opened_at: Instant::now(), lacks_alpn, socket: None })
+        Ok(Self {
+            sender,
+            driver,
+            progress,
+            address,
+            forwarding: None,
+            opened_at: Instant::now(),
+            lacks_alpn,
+            socket: None,
+        })
     }
 
-    pub async fn send(&mut self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, Unanswered> {
+    pub async fn send(&mut self, mut request: Request<Full<Bytes>>) -> Result<Response<Incoming>, Unanswered> {
+        if let Some(forwarding) = &self.forwarding {
+            forwarding.address(&mut request);
+        }
         *self.progress.lock() = ResponseProgress::Nothing;
         self.driver.beside(self.sender.try_send_request(request)).await.map_err(|mut failure| {
             let (progress, unsent) = (*self.progress.lock(), failure.take_message().map(Box::new));

@@ -20,6 +20,8 @@ pub enum TransportError {
 pub enum ConnectFailure {
     /// The name has no address, or its lookup did not end in time.
     Dns,
+    /// It has no address within `target_networks`.
+    ForbiddenAddress,
     /// There is no route, or nothing answered.
     Unreachable,
     /// Nothing listens on the port.

@@ -1,16 +1,17 @@
 //! `max_push_connections`: drives [`ConnectionSharing`], which says who may push, and counts the open connections.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use forebay_core::connections::{Action, ConnectionSharing, PermitId, UserId, connection_limit};
+use forebay_core::connections::{Action, ConnectionSharing, PermitId, TargetHealth, UserId, connection_limit};
+use forebay_core::settings::EngineSettings;
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
-use super::Endpoint;
+use super::Origins;
 use super::pool::Sockets;
 
 const WARNING_GAP: Duration = Duration::from_secs(60);
@@ -22,6 +23,7 @@ pub struct ConnectionLimit(Arc<Shared>);
 struct Shared {
     began: Instant,
     sockets: Arc<Sockets>,
+    origins: Origins,
     state: Mutex<State>,
 }
 
@@ -32,6 +34,7 @@ struct State {
     /// Dropping one ends its push.
     revokers: HashMap<PermitId, oneshot::Sender<()>>,
     next_warning: Duration,
+    has_reviewer: bool,
 }
 
 #[derive(Default)]
@@ -44,12 +47,24 @@ struct User {
 impl ConnectionLimit {
     /// `stated` is the setting, if there is one.
     pub fn new(stated: Option<u32>) -> Self {
-        let limit = Self(Arc::new(Shared { began: Instant::now(), sockets: Arc::default(), state: Mutex::default() }));
+        let sockets = Arc::<Sockets>::default();
+        let origins = Origins::new(sockets.clone());
+        let limit = Self(Arc::new(Shared { began: Instant::now(), sockets, origins, state: Mutex::default() }));
         limit.set(stated);
         limit
     }
 
-    pub fn set(&self, stated: Option<u32>) {
+    pub fn configure(&self, engine: &EngineSettings) {
+        self.set(engine.max_push_connections);
+        self.0.origins.configure(engine);
+    }
+
+    /// Their connections count toward the limit, and each push to one needs a permit of a share.
+    pub fn origins(&self) -> &Origins {
+        &self.0.origins
+    }
+
+    fn set(&self, stated: Option<u32>) {
         let open_files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let limit = connection_limit(stated, open_files);
         if self.0.sockets.set_limit(limit) == limit {
@@ -61,11 +76,10 @@ impl ConnectionLimit {
         self.0.update(|state, now| state.sharing.handle_limit(now, limit));
     }
 
-    /// From now on the endpoint's connections count, and each push to it needs a permit of the share.
-    pub fn share(&self, endpoint: &Endpoint) -> Share {
-        endpoint.0.pool.count_in(&self.0.sockets);
+    /// `health` is what the subscription's last share had learnt of its target.
+    pub fn share(&self, health: TargetHealth) -> Share {
         let id = self.0.update(|state, _| {
-            let id = state.sharing.add_user();
+            let id = state.sharing.add_user(health);
             state.users.insert(id, User::default());
             id
         });
@@ -80,6 +94,20 @@ impl Shared {
         let result = change(&mut state, now);
         state.act();
         result
+    }
+}
+
+/// Has overdue pushes give way, for as long as any share waits.
+async fn review(shared: Weak<Shared>) {
+    let step = |shared: Arc<Shared>| {
+        shared.update(|state, now| {
+            state.sharing.handle_time(now);
+            state.has_reviewer = state.sharing.has_requests();
+            state.has_reviewer.then(|| shared.began + state.sharing.next_review())
+        })
+    };
+    while let Some(next) = shared.upgrade().and_then(step) {
+        tokio::time::sleep_until(next).await;
     }
 }
 
@@ -143,6 +171,12 @@ impl Share {
             });
             if granted.is_none() {
                 state.users.entry(id).or_default().wake = Some(self.wake.clone());
+                if !state.has_reviewer
+                    && let Ok(runtime) = tokio::runtime::Handle::try_current()
+                {
+                    state.has_reviewer = true;
+                    runtime.spawn(review(Arc::downgrade(&self.member.shared)));
+                }
                 if now >= state.next_warning {
                     state.next_warning = now + WARNING_GAP;
                     tracing::warn!(
@@ -154,6 +188,10 @@ impl Share {
         });
         self.is_waiting = granted.is_none();
         granted.map(|(id, revoked)| Permit { member: self.member.clone(), id, revoked, was_answered: None })
+    }
+
+    pub fn health(&self) -> TargetHealth {
+        self.member.shared.state.lock().sharing.health(self.member.id)
     }
 
     /// For when there is no longer anything to push.
@@ -174,16 +212,7 @@ impl Share {
         if !self.is_waiting {
             return std::future::pending().await;
         }
-        let shared = &self.member.shared;
-        loop {
-            let review = shared.update(|state, now| {
-                state.sharing.handle_time(now);
-                state.sharing.next_review()
-            });
-            if tokio::time::timeout_at(shared.began + review, self.wake.notified()).await.is_ok() {
-                return;
-            }
-        }
+        self.wake.notified().await;
     }
 }
 

@@ -6,7 +6,10 @@ mod connection;
 mod dialer;
 mod error;
 mod limit;
+mod location;
+mod origins;
 mod pool;
+mod proxy;
 mod resolver;
 mod tls;
 
@@ -15,23 +18,25 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use base64::Engine;
 use bytes::Bytes;
 pub use forebay_backend::tls::crypto_provider;
+use forebay_core::networks::TargetNetworks;
 use http::header::{AUTHORIZATION, HOST};
-use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, Uri};
+use http::{HeaderMap, Method, Request, StatusCode, Uri};
 use http_body_util::Full;
-use percent_encoding::percent_decode_str;
-use url::{Position, Url};
 
 pub use self::answer::Answer;
 use self::connection::{Connection, ResponseProgress, Unanswered};
 use self::dialer::Dialer;
 pub use self::error::{ConnectFailure, TransportError};
 pub use self::limit::{ConnectionLimit, Permit, Share};
-use self::pool::Pool;
+pub use self::location::Location;
+use self::location::OriginKey;
+pub use self::origins::Origins;
+use self::pool::{Pool, Sockets};
+pub use self::proxy::Proxy;
 pub use self::resolver::Resolver;
-use self::tls::Tls;
+use self::tls::{Tls, Trust};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECTION_LIFE: Duration = Duration::from_secs(30);
@@ -42,58 +47,58 @@ pub struct Network {
     pub resolver: Resolver,
     /// A connection this old takes no further request, so that a changed DNS record is followed.
     pub connection_life: Duration,
+    /// Binds the locations that are [restricted](Location::restricted).
+    pub target_networks: Option<Arc<TargetNetworks>>,
+    pub proxy: Option<Arc<Proxy>>,
 }
 
 impl Default for Network {
     fn default() -> Self {
-        Self { resolver: Resolver::system(), connection_life: CONNECTION_LIFE }
+        Self { resolver: Resolver::system(), connection_life: CONNECTION_LIFE, target_networks: None, proxy: None }
     }
 }
 
 /// Cheap to clone; clones share their connections.
 #[derive(Clone)]
-pub struct Endpoint(Arc<Origin>);
+pub struct Endpoint {
+    origin: Arc<Origin>,
+    location: Arc<Location>,
+}
 
 struct Origin {
-    host_header: HeaderValue,
-    authorization: Option<HeaderValue>,
-    path: Uri,
     dialer: Dialer,
     pool: Arc<Pool>,
 }
 
+impl Origin {
+    /// Its connections count among the `sockets`.
+    fn new(key: &OriginKey, tls: Option<Tls>, network: &Network, sockets: Option<Arc<Sockets>>) -> Arc<Self> {
+        Arc::new(Self { dialer: Dialer::new(key, tls, network), pool: Pool::new(network.connection_life, sockets) })
+    }
+}
+
 impl Endpoint {
-    /// A user and password in `url` become basic authentication. `ca_file` adds to the system's authorities, and may
-    /// hold the host's own certificate.
+    /// With connections of its own. The arguments are those of [`Location::new`].
     pub fn new(url: &str, ca_file: Option<&Path>) -> Result<Self, String> {
         Self::on_network(url, ca_file, Network::default())
     }
 
+    /// It is restricted to the network's `target_networks`.
     pub fn on_network(url: &str, ca_file: Option<&Path>, network: Network) -> Result<Self, String> {
-        let url = Url::parse(url).map_err(|error| format!("not a URL: {error}"))?;
-        let (Some(host), Some(port), "http" | "https") = (url.host(), url.port_or_known_default(), url.scheme()) else {
-            return Err("the URL must begin with http:// or https://".into());
-        };
-        let tls = (url.scheme() == "https").then(|| Tls::new(&host, ca_file)).transpose()?;
-        let host_header = url[Position::BeforeHost..Position::AfterPort].parse();
-        let path = url[Position::BeforePath..Position::AfterQuery].parse();
-        Ok(Self(Arc::new(Origin {
-            host_header: host_header.map_err(|error| format!("the URL's host cannot be sent: {error}"))?,
-            authorization: basic_authorization(&url),
-            path: path.map_err(|error| format!("the URL's path cannot be sent: {error}"))?,
-            dialer: Dialer::new(host.to_owned(), port, tls, network.resolver),
-            pool: Pool::new(network.connection_life),
-        })))
+        let location = Location::new(url, ca_file)?.restricted(true);
+        let key = &location.origin;
+        let tls = key.is_tls.then(|| Tls::new(&key.host, Trust::new(ca_file)?)).transpose()?;
+        Ok(Self { origin: Origin::new(key, tls, &network, None), location: Arc::new(location) })
     }
 
     /// The path and query of the URL that it was made from.
     pub fn path(&self) -> &Uri {
-        &self.0.path
+        self.location.path()
     }
 
     /// Sends a request whose URI is a path and query, at most once, and returns once the answer's headers are in.
     pub async fn send(&self, request: Request<Full<Bytes>>) -> Result<Answer, TransportError> {
-        let Some(kept) = self.0.pool.take().await else { return self.send_on_new(request, CONNECT_TIMEOUT).await };
+        let Some(kept) = self.origin.pool.take().await else { return self.send_on_new(request, CONNECT_TIMEOUT).await };
         match self.exchange(kept, request).await {
             Ok(answer) => Ok(answer),
             Err(Unanswered { unsent: Some(request), .. }) => self.send_on_new(*request, CONNECT_TIMEOUT).await,
@@ -108,7 +113,7 @@ impl Endpoint {
         request: impl Fn() -> Request<Full<Bytes>>,
         connect_within: Duration,
     ) -> Result<Answer, TransportError> {
-        if let Some(kept) = self.0.pool.take().await {
+        if let Some(kept) = self.origin.pool.take().await {
             match self.exchange(kept, request()).await {
                 Err(Unanswered { progress: ResponseProgress::Nothing, .. }) => {}
                 result => return result.map_err(|unanswered| unanswered.error),
@@ -133,8 +138,8 @@ impl Endpoint {
     async fn send_on_new(&self, request: Request<Full<Bytes>>, limit: Duration) -> Result<Answer, TransportError> {
         // Boxed, since a handshake's state is many times the size of a request's.
         Box::pin(async move {
-            let socket = self.0.pool.make_room();
-            let mut connection = self.0.dialer.connect(limit).await?;
+            let socket = self.origin.pool.make_room();
+            let mut connection = self.origin.dialer.connect(limit).await?;
             connection.socket = socket;
             let (address, may_want_http2) = (connection.address, connection.lacks_alpn);
             match self.exchange(connection, request).await {
@@ -150,9 +155,10 @@ impl Endpoint {
         .await
     }
 
-    async fn agrees_to_http2(&self, address: IpAddr) -> bool {
-        let _socket = self.0.pool.make_room();
-        self.0.dialer.agrees_to_http2(address).await
+    async fn agrees_to_http2(&self, address: Option<IpAddr>) -> bool {
+        let Some(address) = address else { return false };
+        let _socket = self.origin.pool.make_room();
+        self.origin.dialer.agrees_to_http2(address).await
     }
 
     async fn exchange(
@@ -160,24 +166,17 @@ impl Endpoint {
         mut connection: Connection,
         mut request: Request<Full<Bytes>>,
     ) -> Result<Answer, Unanswered> {
-        let origin = &self.0;
+        let Self { origin, location } = self;
         let headers = request.headers_mut();
-        headers.entry(HOST).or_insert_with(|| origin.host_header.clone());
-        if let Some(authorization) = &origin.authorization {
+        headers.entry(HOST).or_insert_with(|| location.host_header.clone());
+        if let Some(authorization) = &location.authorization {
             headers.entry(AUTHORIZATION).or_insert_with(|| authorization.clone());
         }
-        let trial = origin.dialer.trial(connection.address);
+        let trial = connection.address.map(|address| origin.dialer.trial(address));
         let response = connection.send(request).await?;
-        trial.pass();
+        if let Some(trial) = trial {
+            trial.pass();
+        }
         Ok(Answer::new(response, connection, origin.pool.clone()))
     }
-}
-
-fn basic_authorization(url: &Url) -> Option<HeaderValue> {
-    if url.username().is_empty() && url.password().is_none() {
-        return None;
-    }
-    let credentials: Vec<u8> =
-        percent_decode_str(&format!("{}:{}", url.username(), url.password().unwrap_or_default())).collect();
-    format!("Basic {}", base64::engine::general_purpose::STANDARD.encode(credentials)).parse().ok()
 }

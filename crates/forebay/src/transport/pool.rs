@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -11,10 +11,12 @@ use super::connection::Connection;
 
 /// Middleboxes forget quiet connections without telling either end.
 const IDLE_MAX: Duration = Duration::from_secs(20);
+/// The origins that may have idle connections at once. Each takes buffers, which no subscription's allowance covers.
+const IDLE_ORIGINS_MAX: usize = 1024;
 
 pub(super) struct Pool {
     life: Duration,
-    sockets: OnceLock<Arc<Sockets>>,
+    sockets: Option<Arc<Sockets>>,
     state: Mutex<State>,
 }
 
@@ -25,20 +27,22 @@ struct State {
     has_reaper: bool,
     /// It is among the pools of its [`Sockets`].
     is_listed: bool,
+    /// A connection was kept again since it joined the end of that list.
+    is_busy: bool,
 }
 
 impl Pool {
-    pub fn new(life: Duration) -> Arc<Self> {
-        Arc::new(Self { life, sockets: OnceLock::new(), state: Mutex::default() })
+    pub fn new(life: Duration, sockets: Option<Arc<Sockets>>) -> Arc<Self> {
+        Arc::new(Self { life, sockets, state: Mutex::default() })
     }
 
-    pub fn count_in(&self, sockets: &Arc<Sockets>) {
-        self.sockets.get_or_init(|| sockets.clone());
+    pub fn has_idle(&self) -> bool {
+        !self.state.lock().idle.is_empty()
     }
 
     /// Call it before opening a connection.
     pub fn make_room(&self) -> Option<CountedSocket> {
-        let sockets = self.sockets.get()?;
+        let sockets = self.sockets.as_ref()?;
         sockets.open.fetch_add(1, Ordering::Relaxed);
         sockets.close_excess();
         Some(CountedSocket(sockets.clone()))
@@ -67,7 +71,8 @@ impl Pool {
             state.has_reaper = true;
             runtime.spawn(reap(Arc::downgrade(self)));
         }
-        if let Some(sockets) = self.sockets.get()
+        state.is_busy = state.is_listed;
+        if let Some(sockets) = &self.sockets
             && !std::mem::replace(&mut state.is_listed, true)
         {
             drop(state);
@@ -109,10 +114,19 @@ impl Sockets {
 
     fn list(&self, pool: &Arc<Pool>) {
         let mut pools = self.pools.lock();
-        if pools.len() == pools.capacity() {
-            pools.retain(|pool| pool.strong_count() > 0);
-        }
         pools.push_back(Arc::downgrade(pool));
+        while pools.len() > IDLE_ORIGINS_MAX
+            && let Some(listed) = pools.pop_front()
+        {
+            let Some(oldest) = listed.upgrade() else { continue };
+            let mut state = oldest.state.lock();
+            if std::mem::take(&mut state.is_busy) {
+                pools.push_back(listed);
+            } else {
+                state.idle.clear();
+                state.is_listed = false;
+            }
+        }
     }
 
     fn close_excess(&self) {

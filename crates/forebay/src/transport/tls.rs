@@ -34,13 +34,18 @@ pub(super) struct Tls {
     name: ServerName<'static>,
 }
 
-impl Tls {
-    pub fn new(host: &Host<&str>, ca_file: Option<&Path>) -> Result<Self, String> {
-        let name = match *host {
-            Host::Domain(name) => ServerName::try_from(name.to_owned()).map_err(|error| error.to_string())?,
-            Host::Ipv4(address) => IpAddr::from(address).into(),
-            Host::Ipv6(address) => IpAddr::from(address).into(),
-        };
+/// Whom a client trusts. It is costly to make, and cheap to clone.
+#[derive(Clone)]
+pub(super) struct Trust(Arc<ClientConfig>);
+
+impl Trust {
+    /// The system's authorities, and what is in the file.
+    pub fn new(ca_file: Option<&Path>) -> Result<Self, String> {
+        static SYSTEM: LazyLock<Result<Trust, String>> = LazyLock::new(|| Trust::build(None));
+        if ca_file.is_some() { Self::build(ca_file) } else { SYSTEM.clone() }
+    }
+
+    fn build(ca_file: Option<&Path>) -> Result<Self, String> {
         let provider = crypto_provider();
         let verifier = Verifier::new(ca_file, provider.signature_verification_algorithms)?;
         let mut config = ClientConfig::builder_with_provider(Arc::new(provider))
@@ -50,7 +55,18 @@ impl Tls {
             .with_custom_certificate_verifier(Arc::new(verifier))
             .with_no_client_auth();
         config.alpn_protocols = vec![b"http/1.1".into()];
-        Ok(Self { config: Arc::new(config), name })
+        Ok(Self(Arc::new(config)))
+    }
+}
+
+impl Tls {
+    pub fn new(host: &Host, Trust(config): Trust) -> Result<Self, String> {
+        let name = match host {
+            Host::Domain(name) => ServerName::try_from(name.clone()).map_err(|error| error.to_string())?,
+            Host::Ipv4(address) => IpAddr::from(*address).into(),
+            Host::Ipv6(address) => IpAddr::from(*address).into(),
+        };
+        Ok(Self { config, name })
     }
 
     pub async fn handshake(&self, stream: TcpStream) -> Result<TlsStream<TcpStream>, String> {

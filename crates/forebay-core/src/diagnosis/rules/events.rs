@@ -53,13 +53,20 @@ fn last_failures(evidence: &SubscriptionEvidence, at: Option<Timestamp>) -> Opti
     is_same_trouble.then(|| failing::explanation(evidence).suspecting("poison-event", evidence.name))
 }
 
+/// `max_attempts (6)`.
+fn attempts(evidence: &SubscriptionEvidence) -> String {
+    let retry = &evidence.settings.retry;
+    let noun = if retry.is_scheduled() { " attempts" } else { "" };
+    format!("{} ({}{noun})", retry.attempts_key(), retry.max_attempts)
+}
+
 fn dead_letters(evidence: &SubscriptionEvidence, finding: FindingState) -> Verdict {
     let (name, dead) = (evidence.name, evidence.stats.ledger.dead);
     if dead == 0 {
         return Clear;
     }
     finding.raise(|| {
-        let why = format!("Each was parked or used up max_attempts ({})", evidence.settings.retry.max_attempts);
+        let why = format!("Each was parked or used up {}", attempts(evidence));
         let fix = format!(
             "See them with `forebay dlq list {name}`; once the cause is mended run `forebay dlq redrive {name}`, or purge them."
         );
@@ -93,7 +100,7 @@ fn events_discarded(evidence: &SubscriptionEvidence, finding: FindingState) -> V
             counted(events, "event"),
             ago(timing.now.since(at))
         );
-        let why = format!("They used up max_attempts ({}), and dead_letter is set to discard.", retry.max_attempts);
+        let why = format!("They used up {}, and dead_letter is set to discard.", attempts(evidence));
         let mut explanation = match last_failures(evidence, Some(at)) {
             Some(cause) => Explanation { why: format!("{why} {}", cause.why), fix: format!("{} ", cause.fix), ..cause },
             None => Explanation::new(why, ""),

@@ -8,7 +8,7 @@ use super::{FindingKind, FindingState, Verdict, kind};
 use crate::diagnosis::bottleneck;
 use crate::diagnosis::evidence::SubscriptionEvidence;
 use crate::diagnosis::status::Severity::{Critical, Warning};
-use crate::diagnosis::words::{counted, span};
+use crate::diagnosis::words::{ago, counted, span};
 use crate::stats::State;
 
 /// A feed that fails is attached again after a second, which mends most failures.
@@ -16,6 +16,7 @@ const DETACHED_MIN: Duration = Duration::from_secs(3);
 
 pub const RULES: &[(FindingKind, Rule)] = &[
     (kind("cannot-attach", Warning, 1), cannot_attach),
+    (kind("disabled", Warning, 0), disabled),
     (kind("expired", Critical, 0), expired),
     (kind("left-paused", Warning, 0), left_paused),
     (kind("orphaned", Warning, 0), orphaned),
@@ -45,6 +46,14 @@ fn halted(
         return Clear;
     }
     finding.raise(|| (what(span(held)), bottleneck::explanation(evidence)))
+}
+
+fn disabled(evidence: &SubscriptionEvidence, finding: FindingState) -> Verdict {
+    let Some(disabling) = evidence.stats.disabled else { return Clear };
+    halted(evidence, finding, (State::Disabled, Duration::ZERO), |_| {
+        let when = ago(evidence.timing.now.since(disabling.at));
+        format!("It was disabled {when}, and sends nothing; it keeps {}.", counted(evidence.due(), "event"))
+    })
 }
 
 fn expired(evidence: &SubscriptionEvidence, finding: FindingState) -> Verdict {

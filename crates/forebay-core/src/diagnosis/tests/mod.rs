@@ -139,6 +139,8 @@ impl Queue {
             in_flight: 0,
             away: Duration::ZERO,
             consecutive_failures: 0,
+            failing_since: None,
+            disabled: None,
             probe_at: None,
             held_until: None,
             last_finished_at: self.last_finished_at,

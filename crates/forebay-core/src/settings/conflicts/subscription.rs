@@ -6,6 +6,7 @@ use super::{Deadline, Named, Warnings, applies, cite, is_chosen, retention};
 use crate::diagnosis::words::{count, counted, span};
 use crate::order::OrderBy;
 use crate::retry::{Backoff, DeadLetterPolicy};
+use crate::settings::schedule::REPLACED_KEYS;
 use crate::settings::{
     EMBEDDED, EngineSettings, Overflow, Resume, SettingError, SubscriptionSettings, TopicSettings, show_duration,
     show_size,
@@ -42,7 +43,7 @@ impl Review<'_> {
     fn keys_of_a_push(&mut self, engine: &EngineSettings) {
         let settings = &self.resolved.settings;
         if settings.target.is_none() {
-            let keys = ["headers", "signing_secret", "target_ca"].into_iter();
+            let keys = ["headers", "signing_secret", "forward_attributes", "disable_on", "target_ca"].into_iter();
             for key in keys.chain((settings.push_batch > 1).then_some("push_batch")) {
                 self.add_if_own(key, "has no effect without a target");
             }
@@ -72,7 +73,11 @@ impl Review<'_> {
         if requeues {
             self.add_defeated("dead_letter_topic", "dead_letter", "gets nothing while dead_letter is \"requeue\"");
         }
-        if retry.retry_delay > retry.max_retry_delay {
+        if retry.is_scheduled() {
+            for key in REPLACED_KEYS {
+                self.add_defeated(key, "retry_schedule", "has no effect, since retry_schedule takes its place");
+            }
+        } else if retry.retry_delay > retry.max_retry_delay {
             let message = format!("is above {cap}, which caps every wait; raise max_retry_delay");
             self.add_defeated("retry_delay", "max_retry_delay", message);
         } else if grows
@@ -90,7 +95,7 @@ impl Review<'_> {
             if !retry.retry_delay.is_zero() {
                 self.add_defeated("retry_delay", "max_attempts", format!("applies only in an outage: {why}"));
             }
-        } else if retry.retry_delay.is_zero() && grows {
+        } else if retry.retry_delay.is_zero() && grows && !retry.is_scheduled() {
             let message = format!("has no effect, since every wait is a multiple of {}", cite(resolved, "retry_delay"));
             self.add_defeated("backoff", "retry_delay", message);
         }
@@ -109,7 +114,8 @@ impl Review<'_> {
         let settings = &resolved.settings;
         let (skips, expires) = (settings.resume == Resume::Latest, settings.expire_after.is_some());
         if settings.target.is_some() && settings.breaker_threshold == 0 {
-            let off = cite(resolved, "breaker_threshold");
+            let is_implied = settings.retry.is_scheduled() && !resolved.is_written("breaker_threshold");
+            let off = if is_implied { "retry_schedule".into() } else { cite(resolved, "breaker_threshold") };
             for (key, _) in
                 [("absent_after", true), ("resume", skips), ("expire_after", expires)].iter().filter(|it| it.1)
             {
@@ -187,7 +193,7 @@ impl Review<'_> {
             self.add_if_chosen("expire_after", message);
         }
         let retrying = retry.total_wait();
-        let chosen = ["max_attempts", "retry_delay", "backoff"].into_iter().find(|key| is_chosen(resolved, key));
+        let chosen = [retry.attempts_key(), "retry_delay", "backoff"].into_iter().find(|key| is_chosen(resolved, key));
         if let Some(key) = chosen.filter(|_| retrying >= deadline.age && retry.dead_letter != DeadLetterPolicy::Requeue)
         {
             let (attempts, time) = (counted(retry.max_attempts.into(), "attempt"), span(retrying));

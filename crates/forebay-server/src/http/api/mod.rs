@@ -9,6 +9,7 @@ pub mod operations;
 pub mod probes;
 pub mod publish;
 pub mod repairs;
+pub mod secrets;
 mod selection;
 mod shapes;
 pub mod subscriptions;

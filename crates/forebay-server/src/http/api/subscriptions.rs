@@ -55,7 +55,7 @@ pub fn routes() -> [Route; 9] {
         acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/resume", Access::Admin, resume)).about(
             "resume",
             "Resume a subscription",
-            "Ends a pause, or revives an expired subscription.",
+            "Ends a pause, or revives a disabled or expired subscription.",
         ),
         Route::new(Method::POST, "/v1/subscriptions/{subscription}/seek", Access::Admin, seek)
             .about(

@@ -9,6 +9,7 @@ use std::task::Poll;
 
 use forebay_backend::Lease;
 use forebay_core::cause::{Cause, DeliveryError};
+use forebay_core::connections::TargetHealth;
 use forebay_core::dispatcher::{AckId, Outcome, Outgoing};
 use forebay_core::settings::{Mode, show_duration};
 use forebay_core::time::Timestamp;
@@ -22,6 +23,7 @@ use super::Worker;
 use crate::error::Result;
 use crate::handler::AnyHandler;
 use crate::push::Target;
+use crate::subscription::SubscriptionConfig;
 use crate::transport::{ConnectionLimit, Share};
 use crate::types::{Delivery, Receipt};
 
@@ -58,6 +60,11 @@ pub(super) async fn connection_granted(pusher: &Option<Pusher>) {
     }
 }
 
+fn target_of(config: &SubscriptionConfig, connections: &ConnectionLimit) -> Option<Arc<Target>> {
+    let target = Target::new(&config.name, &config.definition, connections);
+    target.expect("the reconciler has prepared the target").map(Arc::new)
+}
+
 pub(super) struct Consumers {
     pub pusher: Option<Pusher>,
     handlers: Vec<RegisteredHandler>,
@@ -68,9 +75,9 @@ pub(super) struct Consumers {
 }
 
 impl Consumers {
-    pub fn new(target: Option<Arc<Target>>, connections: &ConnectionLimit) -> Self {
+    pub fn new(config: &SubscriptionConfig, health: TargetHealth, connections: &ConnectionLimit) -> Self {
         let mut new = Self { pusher: None, handlers: Vec::new(), next_handler: 0, deliveries: FuturesUnordered::new() };
-        new.set_target(target, connections);
+        new.pusher = target_of(config, connections).map(|target| Pusher { target, share: connections.share(health) });
         new
     }
 
@@ -79,10 +86,18 @@ impl Consumers {
         self.handlers.iter_mut().for_each(|consumer| consumer.in_flight = 0);
     }
 
-    pub fn set_target(&mut self, target: Option<Arc<Target>>, connections: &ConnectionLimit) {
-        if self.pusher.as_ref().map(|pusher| Arc::as_ptr(&pusher.target)) != target.as_ref().map(Arc::as_ptr) {
-            self.pusher = target.map(|target| Pusher { share: connections.share(target.endpoint()), target });
-        }
+    /// What is known of the target holds for as long as its URL is that of `before`.
+    pub fn configure(
+        &mut self,
+        before: &SubscriptionConfig,
+        config: &SubscriptionConfig,
+        connections: &ConnectionLimit,
+    ) {
+        let kept = self.pusher.take().filter(|_| before.settings().target == config.settings().target);
+        self.pusher = target_of(config, connections).map(|target| {
+            let share = kept.map_or_else(|| connections.share(TargetHealth::Unknown), |pusher| pusher.share);
+            Pusher { target, share }
+        });
     }
 
     pub fn mode(&self) -> Mode {
@@ -235,6 +250,10 @@ impl Worker {
             consumer.handler.options.retry.as_ref()
         });
         self.dispatcher.handle_outcome(now, result.ack_ids, &result.outcome, policy);
+        if let Some(Pusher { share, .. }) = &self.consumers.pusher {
+            let health = if result.outcome.status().is_some() { TargetHealth::Answers } else { share.health() };
+            self.dispatcher.set_target_health(health);
+        }
     }
 }
 

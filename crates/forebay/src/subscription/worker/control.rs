@@ -1,11 +1,11 @@
-//! Keeping a pause, an expiry and the length of an absence across restarts and changes of owner.
+//! Keeping a pause, an expiry, a disabling, and the length of an absence or of failing across restarts and changes of owner.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_backend::Lease;
+use forebay_backend::{Lease, clock};
 use forebay_core::attachment::RETRY_GAP;
-use forebay_core::dispatcher::Control;
+use forebay_core::dispatcher::{Control, Recent};
 use forebay_core::settings::Resume;
 use forebay_core::time::Timestamp;
 use futures_util::FutureExt;
@@ -19,10 +19,14 @@ use crate::subscription::message::Reply;
 
 /// A crash forgets at most this much of an absence.
 const AWAY_STEP: Duration = Duration::from_secs(30);
+/// Failing is stored once it has lasted this long, so that a consumer that fails now and then costs no writes.
+const FAILING_STORED_AFTER: Duration = Duration::from_secs(1);
 
 /// Writes one version of the control at a time.
 pub(super) struct ControlWriter {
     saved: Control,
+    /// A change has yet to be stored, other than in the length of an absence.
+    is_behind: bool,
     /// At most one write, which gives what it stored unless it failed.
     pub saving: FuturesUnordered<BoxFuture<'static, Option<Control>>>,
     /// When to look again though nothing else happens.
@@ -34,7 +38,8 @@ pub(super) struct ControlWriter {
 impl ControlWriter {
     pub fn new(saved: Control) -> Self {
         Self {
-            saved,
+            saved: Control { recent: Recent::default(), ..saved },
+            is_behind: false,
             saving: FuturesUnordered::new(),
             check_at: None,
             not_before: Timestamp::MIN,
@@ -45,6 +50,12 @@ impl ControlWriter {
     /// `reply` is answered once the control as it is now has been stored.
     pub fn request(&mut self, reply: Reply<Result<()>>) {
         self.requests.push(reply);
+    }
+
+    /// Whether a worker that ended now would leave nothing unstored.
+    #[allow(dead_code, reason = "for a worker that is about to sleep")]
+    pub fn is_settled(&self) -> bool {
+        !self.is_behind && self.saving.is_empty() && self.requests.is_empty()
     }
 
     pub fn next_deadline(&self) -> Option<Timestamp> {
@@ -84,13 +95,22 @@ impl Worker {
         let absence_matters = settings.expire_after.is_some() || settings.resume == Resume::Latest;
         let control = self.dispatcher.control(now);
         let away = if absence_matters { control.away } else { Duration::ZERO };
-        let control = Control { away, ..control };
+        let (mut control, saved) = (Control { away, recent: Recent::default(), ..control }, writer.saved);
         writer.check_at = absence_matters.then_some(now + AWAY_STEP);
+        if self.attachments.missing_lease().is_some() {
+            // A change of settings can end it here too, but that is for the owner to store.
+            control.failing_since = saved.failing_since;
+        }
+        writer.is_behind = Control { away: saved.away, ..control } != saved;
+        let is_new = control.failing_since != saved.failing_since && control.disabled.is_none();
+        let store_at = control.failing_since.map(|since| since + FAILING_STORED_AFTER);
+        if let Some(store_at) = store_at.filter(|at| is_new && now < *at && writer.requests.is_empty()) {
+            (control.failing_since, writer.check_at) = (None, Some(store_at));
+        }
 
-        let saved = writer.saved;
         // A return is stored at once: an absence that is remembered too long could lose events.
         let has_moved = away < saved.away || away >= saved.away + AWAY_STEP;
-        let is_due = has_moved || (control.paused, control.expired) != (saved.paused, saved.expired);
+        let is_due = has_moved || Control { away: saved.away, ..control } != saved;
         if control == saved {
             return writer.requests.drain(..).for_each(|reply| self.replies.after_turn(reply, Ok(())));
         } else if writer.requests.is_empty() && (!is_due || now < writer.not_before) {
@@ -101,12 +121,17 @@ impl Worker {
         if control.expired && !saved.expired {
             tracing::warn!(subscription = &*name, "the subscription has expired, and its backlog is let go");
         }
+        if let (Some(disabling), None) = (control.disabled, saved.disabled) {
+            let status = disabling.status;
+            tracing::warn!(subscription = &*name, status, "the subscription is disabled, and keeps its backlog");
+        }
         let (store, replies) = (self.services.store.clone(), std::mem::take(&mut writer.requests));
         let leases: Vec<_> = self.attachments.leases().cloned().collect();
+        let stored = control.shifted(clock::offset());
         let saving = async move {
-            control.save(&*store, &name).await?;
+            stored.save(&*store, &name).await?;
             for lease in leases {
-                lease.save_control(serde_json::to_string(&control).ok()).await?;
+                lease.save_control(serde_json::to_string(&stored).ok()).await?;
             }
             Ok(())
         };
@@ -121,7 +146,8 @@ impl Worker {
         self.attachments.set_lease(now, &mut self.dispatcher, backend, lease.clone());
         let Some(lease) = lease else { return };
         if let Some(control) = lease.control().and_then(|text| serde_json::from_str::<Control>(&text).ok()) {
-            self.dispatcher.adopt(control);
+            let control = control.shifted(-clock::offset());
+            self.dispatcher.adopt(Control { enabled_at: control.enabled_at.min(now), ..control });
             self.control_writer.saved = control;
         } else {
             // The broker knows of no pause, so one made before the subscription came to it is still to store there.

@@ -90,7 +90,7 @@ impl Worker {
         services: WorkerServices,
     ) -> (Self, Arc<Status>) {
         let now = clock::steady();
-        let consumers = Consumers::new(config.target.clone(), &services.connections);
+        let consumers = Consumers::new(&config, control.recent.target_health, &services.connections);
         let dispatcher = new_dispatcher(now, &config, consumers.mode(), control);
         let snapshot = dispatcher.snapshot(now, None);
         let status = Arc::new(Status::new(
@@ -240,7 +240,7 @@ impl Worker {
     fn configure(&mut self, now: Timestamp, config: Arc<SubscriptionConfig>) {
         let before = std::mem::replace(&mut self.config, config.clone());
         let (old, new) = (before.settings(), config.settings());
-        self.consumers.set_target(config.target.clone(), &self.services.connections);
+        self.consumers.configure(&before, &config, &self.services.connections);
         let must_resort = self.dispatcher.configure(now, new.clone(), self.consumers.mode());
         self.dispatcher.set_orphaned(config.definition.is_orphan());
         // A feed may be waiting to publish to the old dead-letter topic.

@@ -81,7 +81,10 @@ async fn a_changed_record_is_followed_though_the_connection_is_never_idle() {
     let record = Arc::new(Mutex::new(loopback(2)));
     let current = record.clone();
     let resolver = Resolver::new(move |_| Ok(vec![*current.lock()]));
-    let endpoint = by_name(old.address.port(), Network { resolver, connection_life: Duration::from_millis(100) });
+    let endpoint = by_name(
+        old.address.port(),
+        Network { resolver, connection_life: Duration::from_millis(100), ..Network::default() },
+    );
     assert_eq!(push(&endpoint).await, Ok(200));
     *record.lock() = loopback(3);
     timeout(PATIENCE, async { while push(&endpoint).await.unwrap() != 201 {} }).await.unwrap();
@@ -115,4 +118,33 @@ fn lookups_that_hang_hold_one_thread_for_their_name_and_none_of_tokios() {
         timeout(PATIENCE, tokio::task::spawn_blocking(|| {})).await.unwrap().unwrap();
         until(|| format!("one lookup, not {lookups:?}"), || (*lookups.lock() == 1).then_some(())).await;
     });
+}
+
+#[tokio::test]
+async fn names_that_hang_hold_up_neither_a_known_name_nor_a_new_one_of_another_domain() {
+    let (_release, gate) = mpsc::channel::<()>();
+    let gate = Mutex::new(gate);
+    let resolver = Resolver::new(move |name| {
+        if name.starts_with("hangs") {
+            let _ = gate.lock().recv();
+            return Ok(Vec::new());
+        }
+        Ok(vec![loopback(1)])
+    });
+    let (network, host) =
+        (Network { resolver, ..Network::default() }, Host::start(|stream, _| answer_all(stream, 204)));
+    let named = |name: &str| {
+        Endpoint::on_network(&format!("http://{name}:{}/", host.address.port()), None, network.clone()).unwrap()
+    };
+    let hang = async |name: fn(usize) -> String| {
+        let endpoints: Vec<_> = (0..1000).map(|n| named(&name(n))).collect();
+        let pushes = endpoints.iter().map(|endpoint| endpoint.send_repeatable(request, Duration::from_millis(20)));
+        for result in futures_util::future::join_all(pushes).await {
+            fails_to_connect(result, ConnectFailure::Dns, "timed out");
+        }
+    };
+    hang(|n| format!("hangs-{n}.down.test")).await;
+    assert_eq!(push(&named("shop.test")).await, Ok(204));
+    hang(|n| format!("hangs-{n}.test")).await;
+    assert_eq!(push(&named("shop.test")).await, Ok(204));
 }

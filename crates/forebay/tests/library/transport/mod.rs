@@ -2,6 +2,7 @@
 
 mod addresses;
 mod connections;
+mod guards;
 mod tls;
 
 use std::net::{IpAddr, SocketAddr};

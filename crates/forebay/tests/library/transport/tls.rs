@@ -147,3 +147,18 @@ async fn a_host_that_speaks_only_http2_is_named_as_such_however_it_refuses() {
         breaks(push_trusting(&host, &pem).await, "only HTTP/2");
     }
 }
+
+#[tokio::test]
+async fn through_a_proxy_the_certificate_is_still_that_of_the_name() {
+    let (identity, file) = (shop(), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&file, identity.certificate.pem()).unwrap();
+    let host = identity.host(&[]);
+    let (proxy, seen) = guards::proxy(200, host.address);
+    let push_to = async |name: &str| {
+        let (url, network) = (format!("https://{name}/hook"), guards::through(&proxy, &[], network_of(vec![])));
+        push(&Endpoint::on_network(&url, Some(file.path()), network).unwrap()).await
+    };
+    assert_eq!(push_to("shop.test").await, Ok(204));
+    assert!(seen.lock()[0].starts_with("CONNECT shop.test:443 HTTP/1.1\r\n"), "{seen:?}");
+    fails_to_connect(push_to("other.test").await, ConnectFailure::Tls, "certificate");
+}
