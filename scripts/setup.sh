@@ -116,17 +116,19 @@ need_node() {
     cp "$TYPESCRIPT/package-lock.json" "$TYPESCRIPT/node_modules/.installed"
 }
 
-# Unpacked rather than installed, since installing the package would start a Prometheus server.
-need_promtool() {
-    has promtool && return
-    apt_as_root promtool update
-    local package=prometheus folder
-    # Debian 13 moved it to a package of its own.
-    [[ -z $(apt-cache show promtool 2>/dev/null) ]] || package=promtool
-    say "taking promtool from the package $package"
+# need_unpacked PROGRAM PACKAGE...: from the first of the packages that exists. Installing it would start a server.
+need_unpacked() {
+    local program=$1 package folder
+    has "$program" && return
+    apt_as_root "$program" update
+    for package in "${@:2}"; do [[ -z $(apt-cache show "$package" 2>/dev/null) ]] || break; done
+    say "taking $program from the package $package"
     folder=$(mktemp -d)
     chown _apt "$folder" 2>/dev/null || true # As root, apt downloads under that user.
     (cd "$folder" && apt-get -qq download "$package" && dpkg-deb --extract ./*.deb .)
-    install -D "$folder/usr/bin/promtool" "$CACHE/bin/promtool"
+    install -D "$folder/usr/bin/$program" "$CACHE/bin/$program"
     rm -rf "$folder"
 }
+
+# Debian 13 moved it to a package of its own.
+need_promtool() { need_unpacked promtool promtool prometheus; }

@@ -1,5 +1,6 @@
 # Alert rules for Forebay. The server has already waited out noise before it raises a finding, so the rules on
 # findings fire at once. ForebayDown expects the scrape job to be named "forebay".
+# Subscriptions with monitored = false are in none of the series that these rules read.
 groups:
   - name: forebay
     rules:
@@ -10,6 +11,15 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.instance }} does not answer scrapes"
+
+      # Discovery drops a server that has gone, which ForebayDown then never sees.
+      - alert: ForebayHasNoServers
+        expr: absent(up{job="forebay"})
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Prometheus finds no Forebay server to scrape
 
       - alert: ForebayEventsLost
         expr: increase(forebay_subscription_lost_total[10m]) > 0

@@ -17,6 +17,22 @@ tests:
             exp_annotations:
               summary: "a:4710 does not answer scrapes"
 
+  - name: it fires when no server is found
+    interval: 1m
+    input_series:
+      - series: 'up{job="forebay", instance="a:4710"}'
+        values: "1 1 1 stale"
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: ForebayHasNoServers
+        exp_alerts: []
+      - eval_time: 6m
+        alertname: ForebayHasNoServers
+        exp_alerts:
+          - exp_labels: {severity: critical, job: forebay}
+            exp_annotations:
+              summary: Prometheus finds no Forebay server to scrape
+
   - name: new losses fire and old ones do not
     interval: 1m
     input_series:

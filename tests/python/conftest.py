@@ -13,7 +13,15 @@ pytest_plugins = ["console_harness", "postgres_harness"]
 @pytest.fixture(autouse=True)
 def no_outside_server(monkeypatch):
     """A developer's own settings must not point a test at a real server."""
-    for name in ("FOREBAY_URL", "FOREBAY_TOKEN", "FOREBAY_CA_FILE"):
+    own = [
+        "FOREBAY_URL",
+        "FOREBAY_TOKEN",
+        "FOREBAY_TOKEN_FILE",
+        "FOREBAY_STORE",
+        "FOREBAY_STORE_FILE",
+        "FOREBAY_CA_FILE",
+    ]
+    for name in own + [name for name in os.environ if name.startswith("OTEL_")]:
         monkeypatch.delenv(name, raising=False)
 
 

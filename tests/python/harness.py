@@ -90,6 +90,19 @@ class Server:
         self.process.send_signal(how)
         return self.process.wait(PATIENCE)
 
+    def reload(self, *config):
+        """Rewrites forebay.toml if there are parts, sends SIGHUP, and returns whether the server took it."""
+
+        def outcomes():
+            return [self.log().count(text) for text in ("reloaded the configuration", "the running one stays")]
+
+        before = outcomes()
+        if config:
+            (self.folder / "forebay.toml").write_text("\n".join(config))
+        self.process.send_signal(signal.SIGHUP)
+        until(lambda: outcomes() != before, "the reload")
+        return outcomes()[0] > before[0]
+
     def kill(self):
         self.stop(signal.SIGKILL)
 

@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import subprocess
-import textwrap
 from contextlib import ExitStack
 from urllib.parse import unquote
 
@@ -130,15 +129,14 @@ def test_every_relative_link_leads_to_a_file_and_a_heading():
     assert broken == []
 
 
-def test_the_readme_links_to_every_page():
-    assert set(ROOT.glob("docs/**/*.md")) - {file for file, _ in links(ROOT / "README.md")} == set()
+def test_the_readme_or_the_manuals_first_page_links_to_every_page():
+    linked = {file for index in ("README.md", "docs/README.md") for file, _ in links(ROOT / index)}
+    assert set(ROOT.glob("docs/**/*.md")) - linked == set()
 
 
-@pytest.mark.parametrize("file", ["systemd/forebay.toml", "docker/forebay.toml", "kubernetes/forebay.yaml"])
+@pytest.mark.parametrize("file", ["systemd/forebay.toml", "docker/forebay.toml"])
 def test_a_shipped_configuration_starts_a_server_whose_probes_need_no_token(file, server):
     text = (ROOT / "deploy" / file).read_text()
-    if file.endswith(".yaml"):
-        text = textwrap.dedent(re.search(r"forebay\.toml: \|\n(.*?)^---", text, re.MULTILINE | re.DOTALL)[1])
     (server.folder / "forebay.toml").write_text(text)
     server.token = "0123456789abcdef0123456789abcdef"
     server.cli("check", check=True)

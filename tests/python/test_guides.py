@@ -24,7 +24,7 @@ PORTS = re.compile(r"\b(471[0-2]|808[01])\b")
 DATABASE = re.compile(r"postgres://[^\s\"']+")
 FILE_NAME = re.compile(r"(?:#|//) ([\w./-]+\.\w+)\n")
 LOOKS = re.compile(
-    r"cat |sort |grep |forebay (doctor|attempts|audit|tail|trace|dlq (list|show|summary)|subscriptions (status|timeline))"
+    r"cat |sort |grep |forebay (doctor|diff|attempts|audit|tail|trace|dlq (list|show|summary)|subscriptions status)"
 )
 
 

@@ -46,6 +46,9 @@ pub trait Backend: Send + Sync {
         None
     }
 
+    /// New connections log in with this, on the kinds that `BackendSettings::new_password` names.
+    fn set_password(&self, _password: &forebay_core::settings::Secret) {}
+
     /// Stops background work and closes connections.
     async fn close(&self);
 }

@@ -35,4 +35,5 @@ pub mod signs;
 pub mod stats;
 pub mod time;
 pub mod trim;
+pub mod webhook;
 pub mod workload;

@@ -29,6 +29,9 @@ pub enum Error {
     /// An event fails its topic's schema, or asks for something that the topic cannot give.
     #[error("{0}")]
     Refused(String),
+    /// A webhook's signature is missing, wrong or stale.
+    #[error("{0}")]
+    Unverified(String),
     /// Settings are wrong; nothing was changed.
     #[error("{}", .0.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "))]
     Settings(Vec<SettingError>),
@@ -65,6 +68,7 @@ impl Error {
             Self::TooLarge(_) => RefusalReason::TooLarge,
             Self::Refused(_) | Self::Settings(_) => RefusalReason::Invalid,
             Self::Blocked { subscription, .. } => RefusalReason::Blocked(subscription.clone()),
+            Self::Unverified(_) => RefusalReason::Signature,
             Self::Full(_) => RefusalReason::Full,
             Self::Elsewhere { .. } | Self::Unavailable(_) | Self::Store(_) => RefusalReason::Unavailable,
         }

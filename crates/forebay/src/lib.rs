@@ -66,6 +66,8 @@ mod records;
 #[doc(hidden)]
 pub mod schema;
 mod server_id;
+mod signatures;
+mod spans;
 #[doc(hidden)]
 pub mod transport;
 mod types;
@@ -80,6 +82,7 @@ pub use error::{Error, Result};
 pub use forebay_backend::postgres::Migrated;
 pub use forebay_backend::{Browse, Page};
 pub use forebay_core::capability::BackendKind;
+pub use forebay_core::catalog::{Difference, Effect};
 pub use forebay_core::cause::Cause;
 pub use forebay_core::diagnosis::{Finding, FindingRef, Severity, SubjectKind, SubscriptionStatus, TopicStatus};
 pub use forebay_core::event::{Attributes, Event, EventId, NewEvent, Published};
@@ -93,11 +96,15 @@ pub use forebay_core::networks::TargetNetworks;
 pub use forebay_core::repair::{ErrorGroup, RepairKind, RepairStatus, Selection};
 pub use forebay_core::retry::{Backoff, DeadLetterPolicy, RetryPolicy};
 pub use forebay_core::settings::{
-    BackendSettings, Config, CreateTopics, EngineSettings, Mode, Secret, SettingError, Table,
+    BackendSettings, Config, CreateTopics, EngineSettings, Mode, Secret, SettingError, SourceSettings, Table,
 };
 pub use forebay_core::stats::{CircuitState, State};
 pub use forebay_core::time::Timestamp;
 pub use handler::{Failure, Handler, HandlerOptions};
 #[cfg(feature = "postgres")]
 pub use outbox::Outbox;
+pub use signatures::verify_webhook;
+#[doc(hidden)]
+pub use spans::join_trace;
+pub use spans::record_spans;
 pub use types::*;

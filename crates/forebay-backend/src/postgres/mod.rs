@@ -33,6 +33,7 @@ use async_trait::async_trait;
 pub use backend::Postgres;
 use forebay_core::diagnosis::Hazard;
 use forebay_core::dispatcher::Size;
+use forebay_core::settings::Secret;
 pub use migration::{Migrated, migrate};
 pub use outbox::publisher_grants;
 
@@ -65,6 +66,10 @@ impl Backend for Postgres {
 
     fn outbox(&self) -> Option<Arc<dyn Outbox>> {
         Some(Arc::new(self.clone()))
+    }
+
+    fn set_password(&self, password: &Secret) {
+        self.database().set_password(password);
     }
 
     async fn close(&self) {

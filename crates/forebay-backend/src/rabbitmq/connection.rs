@@ -87,6 +87,8 @@ pub async fn close(channel: &Channel) {
 pub struct Endpoint {
     uri: AMQPUri,
     tls: OwnedTLSConfig,
+    /// Clones share it, so that all get a new one.
+    password: Arc<Mutex<String>>,
 }
 
 impl Endpoint {
@@ -101,7 +103,8 @@ impl Endpoint {
         }
         let TlsFiles { authority, identity } = TlsFiles::load(settings, "amqps")?;
         let identity = identity.map(|(pem, key)| OwnedIdentity::PKCS8 { pem: pem.into(), key: key.into() });
-        Ok(Self { uri, tls: OwnedTLSConfig { identity, cert_chain: authority } })
+        let password = Arc::new(Mutex::new(uri.authority.userinfo.password.clone()));
+        Ok(Self { uri, password, tls: OwnedTLSConfig { identity, cert_chain: authority } })
     }
 
     pub fn with_heartbeat(mut self, seconds: u16) -> Self {
@@ -111,7 +114,9 @@ impl Endpoint {
 
     async fn connect(&self, name: &str) -> AmqpResult<Connection> {
         let properties = ConnectionProperties::default().with_connection_name(name.into());
-        let connecting = super::frame_repair::connect(self.uri.clone(), self.tls.clone(), properties);
+        let mut uri = self.uri.clone();
+        uri.authority.userinfo.password.clone_from(&self.password.lock());
+        let connecting = super::frame_repair::connect(uri, self.tls.clone(), properties);
         let why = match tokio::time::timeout(CONNECT_TIMEOUT, connecting).await {
             Ok(Ok(connection)) => return Ok(connection),
             Ok(Err(error)) => match error.kind() {
@@ -141,6 +146,11 @@ pub struct ManagedConnection {
 impl ManagedConnection {
     pub fn new(endpoint: Endpoint, name: &'static str) -> Self {
         Self { endpoint, name, current: Mutex::default(), last_failure: Default::default(), closed: false.into() }
+    }
+
+    /// For every connection that is made from now on to its endpoint, or a clone of that.
+    pub fn set_password(&self, password: &str) {
+        *self.endpoint.password.lock() = password.into();
     }
 
     fn live(&self) -> Option<Arc<Connection>> {

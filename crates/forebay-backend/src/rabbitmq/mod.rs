@@ -86,6 +86,10 @@ impl Backend for RabbitMq {
         Some(&self.coordinator)
     }
 
+    fn set_password(&self, password: &forebay_core::settings::Secret) {
+        self.broker.consuming.set_password(password.expose());
+    }
+
     async fn close(&self) {
         self.broker.closed.cancel();
         tokio::join!(self.broker.consuming.close(), self.broker.publisher.connection.close());

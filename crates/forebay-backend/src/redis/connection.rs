@@ -48,7 +48,8 @@ pub fn client(settings: &BackendSettings) -> Result<Client> {
 pub struct ManagedConnection(Arc<Inner>);
 
 struct Inner {
-    client: Client,
+    /// Shared with its siblings, so that all get a new password.
+    client: Arc<Mutex<Client>>,
     slot: Mutex<Slot>,
     dialling: tokio::sync::Mutex<()>,
 }
@@ -63,12 +64,26 @@ struct Slot {
 
 impl ManagedConnection {
     pub fn new(client: Client) -> Self {
+        Self::of_shared(Arc::new(Mutex::new(client)))
+    }
+
+    fn of_shared(client: Arc<Mutex<Client>>) -> Self {
         Self(Arc::new(Inner { client, slot: Mutex::default(), dialling: tokio::sync::Mutex::default() }))
     }
 
     /// Another connection to the same server.
     pub fn sibling(&self) -> Self {
-        Self::new(self.0.client.clone())
+        Self::of_shared(self.0.client.clone())
+    }
+
+    /// For the connections that it and its siblings make from now on.
+    pub fn set_password(&self, password: &str) {
+        let mut client = self.0.client.lock();
+        let info = client.get_connection_info().clone();
+        let login = info.redis_settings().clone().set_password(password);
+        if let Ok(renewed) = Client::open(info.set_redis_settings(login)) {
+            *client = renewed;
+        }
     }
 
     /// Changes whenever the connection breaks or is made again, when it may reach a server with other data or settings.
@@ -132,7 +147,8 @@ impl ManagedConnection {
         }
         let config =
             AsyncConnectionConfig::new().set_connection_timeout(Some(CONNECT_TIMEOUT)).set_response_timeout(None);
-        let connection = self.0.client.get_multiplexed_async_connection_with_config(&config).await?;
+        let client = self.0.client.lock().clone();
+        let connection = client.get_multiplexed_async_connection_with_config(&config).await?;
         let mut slot = self.0.slot.lock();
         slot.generation += 1;
         slot.connection = (!slot.closed).then(|| connection.clone());
@@ -140,7 +156,7 @@ impl ManagedConnection {
     }
 
     fn explain(&self, error: &RedisError) -> Error {
-        let server = format!("Redis at {}", self.0.client.get_connection_info().addr());
+        let server = format!("Redis at {}", self.0.client.lock().get_connection_info().addr());
         // A pipeline's error holds those of its commands.
         let causes = error.clone().into_server_errors().unwrap_or_default();
         let cause = causes.first().map(|(_, cause)| (cause.code(), cause.details().unwrap_or_default()));

@@ -82,6 +82,10 @@ impl Backend for Redis {
         Some(&self.0.owners)
     }
 
+    fn set_password(&self, password: &forebay_core::settings::Secret) {
+        self.0.feeds.set_password(password.expose());
+    }
+
     async fn close(&self) {
         self.0.closing.cancel();
         [&self.0.feeds, &self.0.durability.connection, &self.0.owners.connection]

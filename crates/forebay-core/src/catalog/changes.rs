@@ -44,7 +44,8 @@ impl Catalog {
         let Diff::Set(updates) = diff else { return None };
         let shown =
             [&self.config, updates.config.as_ref()?].map(|config| key::show(keys::ENGINE, &config.engine, |_| None));
-        SettingsChange::between("server", &shown[0], &shown[1], &[])
+        let rewritten = (self.config.engine.proxy != updates.config.as_ref()?.engine.proxy).then_some("proxy");
+        SettingsChange::between("server", &shown[0], &shown[1], rewritten.as_slice())
     }
 
     fn topic_change(

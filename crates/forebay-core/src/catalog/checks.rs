@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Catalog, DefinedBy, Refusal, SubscriptionDefinition, TopicDefinition, Updates};
 use crate::capability::BackendKind;
 use crate::names::check_name;
-use crate::settings::{Resolved, SettingError, SubscriptionSettings, check_dead_letter_loop, group_conflicts};
+use crate::settings::{
+    BackendSettings, Resolved, SettingError, SubscriptionSettings, check_dead_letter_loop, group_conflicts,
+};
 
 impl Catalog {
     /// Also takes from each updated orphan the topics whose group another subscription now has, as after a rename.
@@ -120,7 +122,10 @@ impl Catalog {
 
     fn check_backends(&self, updates: &Updates) -> Result<(), Refusal> {
         let Some(config) = &updates.config else { return Ok(()) };
-        match self.config.backends.iter().find(|(name, old)| config.backends.get(*name) != Some(old)) {
+        let stays = |name: &String, old: &BackendSettings| {
+            config.backends.get(name).is_some_and(|new| new == old || old.new_password(new).is_some())
+        };
+        match self.config.backends.iter().find(|(name, old)| !stays(name, old)) {
             Some((name, _)) => {
                 Err(SettingError::new(&["backends", name], "changing or removing a back end takes a restart").into())
             }

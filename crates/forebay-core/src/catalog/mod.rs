@@ -8,7 +8,9 @@ mod checks;
 mod definition;
 mod follow;
 mod plan;
+mod preview;
 mod records;
+mod risks;
 mod subscribers;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,7 +18,9 @@ use std::sync::Arc;
 
 pub use self::definition::{DefinedBy, Keys, SubscriptionDefinition, TopicDefinition, blame_stored};
 pub use self::follow::StoredChanges;
+pub use self::preview::{Difference, Effect};
 pub use self::records::{Records, SubscriptionRecord, TopicRecord};
+pub use self::risks::Backlog;
 use self::subscribers::Subscribers;
 use crate::capability::Capability;
 use crate::names::{BadName, not_found};

@@ -34,6 +34,8 @@ pub enum RefusalReason {
     Unavailable,
     /// The token is missing or wrong or lacks the scope, or the caller is otherwise not let in.
     Token,
+    /// A webhook's signature is missing, wrong or stale.
+    Signature,
     Expired,
     /// The call does not suit the subscription, such as a pull on one that pushes.
     Conflict,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::attached_feed::WindowEntry;
-use super::delivery::InFlight;
+use super::delivery::{AckId, InFlight};
 use super::{Dispatcher, Outcome};
 use crate::cause::Cause;
 use crate::clock::ClockOffset;
@@ -15,18 +15,32 @@ use crate::time::Timestamp;
 #[derive(Clone, Debug)]
 pub struct EndedTry {
     pub attempt: Attempt,
+    /// `None` for an event that was parked.
+    pub ack_id: Option<AckId>,
     /// Whether `record_attempts` asks for it. The others are only for the log.
     pub is_recorded: bool,
 }
 
 /// The tries that the driver has yet to take; `None` for a driver that takes none.
 #[derive(Default)]
-pub(super) struct EndedTries(Option<Vec<EndedTry>>);
+pub(super) struct EndedTries {
+    tries: Option<Vec<EndedTry>>,
+    has_every_success: bool,
+}
 
 impl Dispatcher {
     /// From now on it keeps each try that ends, until [`Self::poll_ended_tries`].
     pub fn report_ended_tries(&mut self) {
-        self.ended_tries.0.get_or_insert_default();
+        self.ended_tries.tries.get_or_insert_default();
+    }
+
+    /// Whether ended tries include the successes that no setting asks for.
+    pub fn report_every_success(&mut self, is_wanted: bool) {
+        self.ended_tries.has_every_success = is_wanted;
+    }
+
+    pub fn is_in_flight(&self, ack_id: AckId) -> bool {
+        self.in_flight.contains_key(&ack_id)
     }
 
     /// How far wall time is ahead of the dispatcher's, for comparing its times with events' stamps.
@@ -36,12 +50,13 @@ impl Dispatcher {
 
     /// Every failed try since the last call, and the successful ones that the settings ask for.
     pub fn poll_ended_tries(&mut self) -> impl ExactSizeIterator<Item = EndedTry> + use<> {
-        self.ended_tries.0.as_mut().map(std::mem::take).unwrap_or_default().into_iter()
+        self.ended_tries.tries.as_mut().map(std::mem::take).unwrap_or_default().into_iter()
     }
 
     /// Notes the outcome of an event that is still in memory. A failure is taken to lead to `then`.
     pub(super) fn note_try(&mut self, now: Timestamp, in_flight: &InFlight, outcome: &Outcome, then: Sequel) {
-        let (Some(ended), settings) = (&mut self.ended_tries.0, &self.rules.settings) else { return };
+        let EndedTries { tries: Some(ended), has_every_success } = &mut self.ended_tries else { return };
+        let settings = &self.rules.settings;
         let (event, error) = (in_flight.event, outcome.error());
         let feed = &self.feeds[event.feed];
         let Some(window_entry) = feed.attached.as_ref().and_then(|attached| attached.window.get(&event.rank)) else {
@@ -51,7 +66,7 @@ impl Dispatcher {
             window_entry.row.tries.is_some() || event.was_split || is_repaired(window_entry, self.clock_offset);
         let is_troubled = error.is_some() || is_repeat;
         let is_recorded = is_recorded(settings, is_troubled);
-        if !is_recorded && !settings.log_deliveries && error.is_none() {
+        if !is_recorded && !settings.log_deliveries && error.is_none() && !*has_every_success {
             return;
         }
         let mut attempt = next_attempt(now, &feed.topic, window_entry);
@@ -60,14 +75,14 @@ impl Dispatcher {
             (attempt.outcome, attempt.cause, attempt.then) = (AttemptOutcome::Failed, Some(error.cause), Some(then));
             (attempt.error, attempt.answer) = (Some(error.without_answer().into()), error.answer.clone());
         }
-        ended.push(EndedTry { attempt, is_recorded });
+        ended.push(EndedTry { attempt, ack_id: Some(in_flight.ack_id), is_recorded });
     }
 }
 
 impl EndedTries {
     /// The failure just noted leads to no retry after all.
     pub fn end_with(&mut self, then: Option<Sequel>) {
-        if let Some(last) = self.0.as_mut().and_then(|ended| ended.last_mut()) {
+        if let Some(last) = self.tries.as_mut().and_then(|ended| ended.last_mut()) {
             last.attempt.then = then;
         }
     }
@@ -79,7 +94,7 @@ impl EndedTries {
         window_entry: &WindowEntry,
         settings: &SubscriptionSettings,
     ) {
-        let Some(ended) = &mut self.0 else { return };
+        let Some(ended) = &mut self.tries else { return };
         let attempt = Attempt {
             outcome: AttemptOutcome::Failed,
             cause: Some(Cause::Parked),
@@ -87,7 +102,7 @@ impl EndedTries {
             then: Some(Sequel::Dead),
             ..next_attempt(now, topic, window_entry)
         };
-        ended.push(EndedTry { attempt, is_recorded: is_recorded(settings, true) });
+        ended.push(EndedTry { attempt, ack_id: None, is_recorded: is_recorded(settings, true) });
     }
 }
 

@@ -43,6 +43,7 @@ pub(super) struct Queued {
 
 #[derive(Clone, Copy)]
 pub(super) struct InFlight {
+    pub ack_id: AckId,
     pub event: Queued,
     pub size: u64,
     pub sent_at: Timestamp,
@@ -311,7 +312,7 @@ impl Dispatcher {
             let (ack_id, size, tries) = (self.last_ack_id, window_entry.row.size, window_entry.row.tries.as_ref());
             let past = tries.map(|tries| Past::of(tries, self.last_success_at)).unwrap_or_default();
             let in_flight =
-                InFlight { event, size, sent_at: now, delivery, lease_ends, past, is_trial, at_once, is_full };
+                InFlight { ack_id, event, size, sent_at: now, delivery, lease_ends, past, is_trial, at_once, is_full };
             self.retries.slots_taken += u32::from(in_flight.is_retry() && in_flight.holds_slot(ack_id));
             self.in_flight.insert(ack_id, in_flight);
             self.bytes_in_flight += size;

@@ -3,10 +3,11 @@
 mod budget;
 mod data;
 mod equality;
+mod expression;
 mod pattern;
 mod prepare;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
 
 use cel::common::types::{CelBool, CelMap, CelMapKey, CelString};
@@ -15,8 +16,9 @@ use cel::{Context, Env, ExecutionError, IdedExpr, ParseErrors};
 
 use crate::event::Event;
 use crate::json::Document;
+pub use expression::Expression;
 pub use pattern::pattern_width;
-use prepare::ExpressionInfo;
+use prepare::{ExpressionInfo, Usage};
 
 pub const SOURCE_BYTES_MAX: usize = 4096;
 /// Parsing and evaluating take stack in proportion to this.
@@ -46,6 +48,7 @@ pub struct Filter(Arc<Compiled>);
 #[derive(Debug)]
 struct Compiled {
     source: String,
+    usage: Usage,
     expression: IdedExpr,
     inspect: ExpressionInfo,
 }
@@ -66,23 +69,11 @@ impl Filter {
         if let Some(compiled) = in_use().get(source).and_then(Weak::upgrade) {
             return Ok(Self(compiled));
         }
-        let filter = on_deep_stack(|| Self::parse(source))?;
+        let filter = Self(Arc::new(on_deep_stack(|| Compiled::parse(source, Usage::Filter))?));
         let mut in_use = in_use();
         in_use.retain(|_, compiled| compiled.strong_count() > 0);
         in_use.insert(source.into(), Arc::downgrade(&filter.0));
         Ok(filter)
-    }
-
-    fn parse(source: &str) -> Result<Self, String> {
-        let parser = ENV.parser().max_recursion_depth(NESTING_MAX).error_recovery_limit(1);
-        let (mut expression, positions) = parser.parse_with_source_info(source).map_err(syntax_error)?;
-        let inspect = prepare::prepare(&mut expression).map_err(|fault| {
-            let offset = positions.offset_for(fault.node).map_or(0, |(start, _)| start as usize);
-            let before = source.get(..offset).unwrap_or_default();
-            let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
-            at(before.matches('\n').count() + 1, column, &fault.message)
-        })?;
-        Ok(Self(Arc::new(Compiled { source: source.into(), expression, inspect })))
     }
 
     pub fn source(&self) -> &str {
@@ -108,15 +99,53 @@ impl Filter {
         data: Option<&Result<Document, String>>,
         steps: u64,
     ) -> Option<Result<bool, String>> {
-        let (data, steps_max) = (data.filter(|_| self.reads_data()), budget::steps_max(event.body.len()));
-        let document = data.and_then(|data| data.as_ref().ok());
-        let Some(outcome) = budget::within(steps.min(steps_max), || self.resolve(topic, event, document)) else {
+        self.0.evaluate_within(event.body.len(), data, steps, |document| self.resolve(topic, event, document))
+    }
+
+    fn resolve(&self, topic: &str, event: &Event, data: Option<&Document>) -> Result<bool, ExecutionError> {
+        let mut context = self.0.context(data)?;
+        context.add_variable_as_val("key", text(event.key.as_deref().unwrap_or_default()));
+        context.add_variable_as_val("topic", text(topic));
+        context.add_variable_as_val("attributes", text_map(&event.attributes));
+
+        let value = cel::Value::resolve_val(&self.0.expression, &context)?;
+        value.downcast_ref::<CelBool>().map(|accepted| *accepted.inner()).ok_or_else(|| {
+            limit(format!("the filter gave a value of type {}, not true or false", value.get_type().name()))
+        })
+    }
+}
+
+impl Compiled {
+    fn parse(source: &str, usage: Usage) -> Result<Self, String> {
+        let parser = ENV.parser().max_recursion_depth(NESTING_MAX).error_recovery_limit(1);
+        let (mut expression, positions) =
+            parser.parse_with_source_info(source).map_err(|errors| syntax_error(errors, usage))?;
+        let inspect = prepare::prepare(&mut expression, usage).map_err(|fault| {
+            let offset = positions.offset_for(fault.node).map_or(0, |(start, _)| start as usize);
+            let before = source.get(..offset).unwrap_or_default();
+            let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
+            at(usage, before.matches('\n').count() + 1, column, &fault.message)
+        })?;
+        Ok(Self { source: source.into(), usage, expression, inspect })
+    }
+
+    /// Runs `resolve` on a budget of `steps`, and words its error. `None` if its own limit allows more.
+    fn evaluate_within<T>(
+        &self,
+        body_bytes: usize,
+        data: Option<&Result<Document, String>>,
+        steps: u64,
+        resolve: impl FnOnce(Option<&Document>) -> Result<T, ExecutionError>,
+    ) -> Option<Result<T, String>> {
+        let (data, steps_max) = (data.filter(|_| self.inspect.reads_data), budget::steps_max(body_bytes));
+        let (document, noun) = (data.and_then(|data| data.as_ref().ok()), self.usage.noun());
+        let Some(outcome) = budget::within(steps.min(steps_max), || resolve(document)) else {
             return (steps >= steps_max)
-                .then(|| Err(format!("the filter needs more than {steps_max} steps for this event")));
+                .then(|| Err(format!("the {noun} needs more than {steps_max} steps for this event")));
         };
         Some(outcome.map_err(|error| match (&error, data) {
             // Only now, so that `topic == "images" || data.n > 1` can accept a body that is not JSON.
-            (_, Some(Err(error))) => format!("the filter reads data, and the body is not JSON: {error}"),
+            (_, Some(Err(error))) => format!("the {noun} reads data, and the body is not JSON: {error}"),
             (ExecutionError::NoSuchOverload(_), Some(Ok(document)))
                 if document.has_nan() && error.to_string().contains("double") =>
             {
@@ -126,32 +155,24 @@ impl Filter {
         }))
     }
 
-    fn resolve(&self, topic: &str, event: &Event, data: Option<&Document>) -> Result<bool, ExecutionError> {
-        let Compiled { expression, inspect, .. } = &*self.0;
-        budget::spend(inspect.steps)?;
+    /// Pays for one evaluation, and gives it `data`.
+    fn context<'a>(&'a self, data: Option<&'a Document>) -> Result<Context<'a, 'a>, ExecutionError> {
+        budget::spend(self.inspect.steps)?;
         let mut context = Context::with_env(ENV.clone());
         if let Some(data) = data {
             context.add_variable_as_val("data", data::from_json(data.root()));
         }
-        if let Some(patterns) = &inspect.patterns {
+        if let Some(patterns) = &self.inspect.patterns {
             context.add_variable_as_val(pattern::VARIABLE, Box::new(pattern::InUse::new(patterns)));
         }
-        context.add_variable_as_val("key", text(event.key.as_deref().unwrap_or_default()));
-        context.add_variable_as_val("topic", text(topic));
-        let attributes = event.attributes.iter().map(|(name, value)| (CelMapKey::from(name.as_str()), text(value)));
-        context.add_variable_as_val("attributes", Box::new(CelMap::from(attributes.collect::<HashMap<_, _>>())));
-
-        let value = cel::Value::resolve_val(expression, &context)?;
-        value.downcast_ref::<CelBool>().map(|accepted| *accepted.inner()).ok_or_else(|| {
-            limit(format!("the filter gave a value of type {}, not true or false", value.get_type().name()))
-        })
+        Ok(context)
     }
 
     /// CEL's own messages quote their operands, and those who may read findings may not read events.
     fn without_values(&self, error: &ExecutionError) -> String {
         use ExecutionError as E;
         match error {
-            E::NoSuchKey(key) if key.is_empty() || !self.source().contains(key.as_str()) => "No such key".into(),
+            E::NoSuchKey(key) if key.is_empty() || !self.source.contains(key.as_str()) => "No such key".into(),
             E::NoSuchKey(_) | E::NoSuchOverload(_) | E::UndeclaredReference(_) => error.to_string(),
             E::ValuesNotComparable(one, other) => format!("cannot compare {} with {}", one.type_of(), other.type_of()),
             E::UnsupportedBinaryOperator(name, one, other) => {
@@ -162,7 +183,7 @@ impl Filter {
             E::DivisionByZero(_) | E::RemainderByZero(_) => "division by zero".into(),
             E::Overflow(..) => "a number overflowed".into(),
             E::IndexOutOfBounds(_) => "an index is out of bounds".into(),
-            _ => "a value has a type that the filter cannot use there".into(),
+            _ => format!("a value has a type that the {} cannot use there", self.usage.noun()),
         }
     }
 }
@@ -176,25 +197,31 @@ pub fn on_deep_stack<T: Send>(work: impl FnOnce() -> Result<T, String> + Send) -
     })
 }
 
-fn syntax_error(errors: ParseErrors) -> String {
+fn syntax_error(errors: ParseErrors, usage: Usage) -> String {
     if errors.errors.iter().any(|error| error.msg.to_lowercase().contains("recursion")) {
-        return prepare::too_deep();
+        return prepare::too_deep(usage);
     }
     let Some(first) = errors.errors.iter().find(|error| error.pos.0 > 0) else { return "not valid CEL".into() };
     // The parser goes on to list every token that it would have taken.
     let cause = first.msg.split(" expecting {").next().unwrap_or_default();
-    at(first.pos.0.unsigned_abs(), first.pos.1.unsigned_abs(), cause)
+    at(usage, first.pos.0.unsigned_abs(), first.pos.1.unsigned_abs(), cause)
 }
 
-fn at(line: usize, column: usize, cause: &str) -> String {
+fn at(usage: Usage, line: usize, column: usize, cause: &str) -> String {
     format!(
-        "at line {line}, column {column} of the filter: {}",
+        "at line {line}, column {column} of the {}: {}",
+        usage.noun(),
         cause.chars().take(MESSAGE_CHARS_MAX).collect::<String>()
     )
 }
 
 fn text(text: &str) -> Box<dyn Val + '_> {
     Box::new(CelString::from(text))
+}
+
+fn text_map(texts: &BTreeMap<String, String>) -> Box<dyn Val + '_> {
+    let entries = texts.iter().map(|(name, value)| (CelMapKey::from(name.as_str()), text(value)));
+    Box::new(CelMap::from(entries.collect::<HashMap<_, _>>()))
 }
 
 /// An error whose message is shown as it is.

@@ -10,11 +10,29 @@ use super::pattern::{self, Patterns};
 use super::{ENV, NESTING_MAX, budget, equality};
 use crate::settings::key::unknown;
 
-const VARIABLES: [&str; 4] = ["data", "key", "topic", "attributes"];
 const TYPES: [&str; 10] = ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
 /// Only to suggest from; the environment decides what exists.
 const USUAL_FUNCTIONS: [&str; 10] =
     ["has", "size", "contains", "startsWith", "endsWith", "matches", "exists", "all", "timestamp", "duration"];
+
+/// What an expression is for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Usage {
+    #[default]
+    Filter,
+    /// A field of the event that a webhook becomes.
+    Text,
+}
+
+impl Usage {
+    pub fn noun(self) -> &'static str {
+        if self == Self::Filter { "filter" } else { "expression" }
+    }
+
+    fn variables(self) -> &'static [&'static str] {
+        if self == Self::Filter { &["data", "key", "topic", "attributes"] } else { &["data", "headers"] }
+    }
+}
 
 pub(super) struct Fault {
     pub node: u64,
@@ -31,16 +49,16 @@ pub(super) struct ExpressionInfo {
     pub patterns: Option<Arc<Patterns>>,
 }
 
-pub(super) fn prepare(filter: &mut IdedExpr) -> Result<ExpressionInfo, Fault> {
+pub(super) fn prepare(filter: &mut IdedExpr, usage: Usage) -> Result<ExpressionInfo, Fault> {
     let is_never_boolean = match &filter.expr {
         Expr::Literal(literal) => !matches!(literal, LiteralValue::Boolean(_)),
-        Expr::Ident(name) => name != "data" && VARIABLES.contains(&name.as_str()),
+        Expr::Ident(name) => name != "data" && usage.variables().contains(&name.as_str()),
         other => matches!(other, Expr::List(_) | Expr::Map(_)),
     };
-    if is_never_boolean {
+    if is_never_boolean && usage == Usage::Filter {
         return Err(Fault { node: filter.id, message: "a filter must give true or false".into() });
     }
-    let mut walk = Walk::default();
+    let mut walk = Walk { usage, ..Walk::default() };
     walk.value(filter)?;
     Ok(ExpressionInfo {
         reads_data: walk.reads_data,
@@ -49,12 +67,13 @@ pub(super) fn prepare(filter: &mut IdedExpr) -> Result<ExpressionInfo, Fault> {
     })
 }
 
-pub(super) fn too_deep() -> String {
-    format!("the filter nests more than {NESTING_MAX} levels deep")
+pub(super) fn too_deep(usage: Usage) -> String {
+    format!("the {} nests more than {NESTING_MAX} levels deep", usage.noun())
 }
 
 #[derive(Default)]
 struct Walk {
+    usage: Usage,
     /// The variables of the loops around the present node.
     bound: Vec<String>,
     depth: u16,
@@ -79,16 +98,22 @@ impl Walk {
         let fault = |message| Fault { node, message };
         // The parser counts brackets and operators apart, and evaluation takes stack for both.
         if self.depth >= NESTING_MAX {
-            return Err(fault(too_deep()));
+            return Err(fault(too_deep(self.usage)));
         }
         self.depth += 1;
         self.steps += 1;
         let mut is_path = false;
         match &mut expression.expr {
             Expr::Ident(name) => is_path = self.identifier(name).map_err(fault)?,
-            Expr::Select(select) => is_path = self.node(&mut select.operand)? && !select.test,
+            Expr::Select(select) => {
+                if self.is_headers(&select.operand) {
+                    select.field.make_ascii_lowercase();
+                }
+                is_path = self.node(&mut select.operand)? && !select.test;
+            }
             Expr::Call(call) => {
                 check_function(call).map_err(fault)?;
+                self.lower_header_name(call);
                 is_path = self.call(node, call)?;
             }
             Expr::Comprehension(comprehension) => self.comprehension(comprehension)?,
@@ -115,7 +140,23 @@ impl Walk {
             return Ok(false);
         }
         self.reads_data |= name == "data";
-        if VARIABLES.contains(&name) { Ok(true) } else { Err(unknown("variable", name, VARIABLES)) }
+        let variables = self.usage.variables();
+        if variables.contains(&name) { Ok(true) } else { Err(unknown("variable", name, variables.iter().copied())) }
+    }
+
+    fn is_headers(&self, expression: &IdedExpr) -> bool {
+        matches!(&expression.expr, Expr::Ident(name) if name == "headers" && !self.bound.contains(name))
+    }
+
+    /// Providers spell their headers' names with capitals, and `headers` has them in lower case.
+    fn lower_header_name(&self, call: &mut CallExpr) {
+        if let (operators::INDEX, [map, name]) | (operators::IN, [name, map]) =
+            (call.func_name.as_str(), call.args.as_mut_slice())
+            && self.is_headers(map)
+            && let Expr::Literal(LiteralValue::String(text)) = &mut name.expr
+        {
+            *text = text.to_ascii_lowercase().into();
+        }
     }
 
     fn call(&mut self, node: u64, call: &mut CallExpr) -> Result<bool, Fault> {

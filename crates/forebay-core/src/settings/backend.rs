@@ -64,6 +64,34 @@ impl BackendSettings {
         Ok(Secret::new(text))
     }
 
+    /// The password of `new`, if nothing else differs, and the back end can take one up while it runs.
+    #[doc(hidden)]
+    pub fn new_password(&self, new: &Self) -> Option<Secret> {
+        let (password, is_same_place) = match self.kind {
+            BackendKind::Postgres => {
+                let [old, new] = [self, new].map(|backend| PostgresParameters::from_settings(backend).ok());
+                let (mut old, new) = old.zip(new)?;
+                let password = new.get("password")?;
+                old.set("password", password).ok()?;
+                (Secret::new(password), old == new)
+            }
+            BackendKind::Redis | BackendKind::RabbitMq => {
+                let ((_, old_rest), (password, new_rest)) = (self.split_password()?, new.split_password()?);
+                (password?, old_rest == new_rest)
+            }
+            BackendKind::Embedded | BackendKind::Kafka => return None,
+        };
+        (is_same_place && self.kind == new.kind).then_some(password)
+    }
+
+    /// The password of the option or else the URL, and the settings without either.
+    fn split_password(&self) -> Option<(Option<Secret>, Self)> {
+        let (mut url, mut options) = (Url::parse(self.url.expose()).ok()?, self.options.clone());
+        let password = options.remove("password").or(url.password().map(postgres::decode).map(Secret::new));
+        url.set_password(None).ok()?;
+        Some((password, Self { kind: self.kind, url: Secret::new(url), options }))
+    }
+
     /// The table with its secrets masked. Any option may be one.
     pub fn shown(&self) -> Table {
         let url = self.url.expose();

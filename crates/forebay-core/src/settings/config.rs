@@ -31,6 +31,7 @@ pub struct Config {
     pub presets: BTreeMap<String, Table>,
     pub topics: BTreeMap<String, Table>,
     pub subscriptions: BTreeMap<String, Table>,
+    pub sources: BTreeMap<String, super::SourceSettings>,
 }
 
 /// Where a resolved value came from.

@@ -44,6 +44,7 @@ impl Config {
     /// Checks every table, used or not, and how they fit together.
     pub fn validate(&self) -> Result<(), Vec<SettingError>> {
         let mut errors = self.shared_errors();
+        errors.extend(self.source_errors());
         errors.extend(self.topics.iter().filter_map(|(name, own)| self.topic(name, own).err()).flatten());
         let mut sound = BTreeMap::new();
         for (name, own) in &self.subscriptions {

@@ -92,7 +92,7 @@ impl Takes {
 }
 
 /// How to reach a database, by libpq's names. `host`, `hostaddr` and `port` are lists with commas.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PostgresParameters(BTreeMap<&'static str, Secret>);
 
 /// The schema that holds Forebay's tables at this back end.
@@ -119,7 +119,7 @@ impl<'a> Parts<'a> {
     }
 }
 
-fn decode(text: &str) -> String {
+pub(super) fn decode(text: &str) -> String {
     let escaped = format!("={}", text.replace('+', "%2B").replace('&', "%26"));
     form_urlencoded::parse(escaped.as_bytes()).map(|(_, value)| value).collect()
 }

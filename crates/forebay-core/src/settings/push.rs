@@ -123,13 +123,18 @@ impl Kind for Headers {
     }
 }
 
-fn check_header_name(name: &str) -> Result<(), String> {
+pub(super) fn check_header_spelling(name: &str) -> Result<(), String> {
     let legal = |letter: char| letter.is_ascii_alphanumeric() || "!#$%&'*+-.^_`|~".contains(letter);
     if !(1..=256).contains(&name.len()) || !name.chars().all(legal) {
         // What follows the fault may be a whole "Name: secret" line.
         let start = name.split_inclusive(|letter| !legal(letter)).next().unwrap_or_default();
         return Err(format!("the header name that starts {} is not legal in HTTP", quote(start)));
     }
+    Ok(())
+}
+
+fn check_header_name(name: &str) -> Result<(), String> {
+    check_header_spelling(name)?;
     let lowered = name.to_ascii_lowercase();
     if lowered.starts_with("forebay-") || lowered.starts_with("ce-") || RESERVED_HEADERS.contains(&lowered.as_str()) {
         return Err(format!("the header {name} is Forebay's own to set"));

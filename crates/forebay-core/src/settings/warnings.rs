@@ -14,7 +14,7 @@ const COMPARED_TOPICS_MAX: usize = 200;
 impl Config {
     /// Settings that defeat each other, and names that look like slips.
     pub fn warnings(&self) -> Vec<SettingError> {
-        let mut warnings = Vec::new();
+        let mut warnings = self.source_warnings();
         let body_bytes_max = body_bytes_max(Parts::of(self.engine.memory_budget()).requests);
         if body_bytes_max < BATCH_BYTES_MAX as u64 {
             let message = format!("leaves room for batches of up to {} over HTTP", show_size(body_bytes_max));

@@ -7,6 +7,7 @@ mod conflicts;
 mod endpoints;
 mod filters;
 mod networks;
+mod preview;
 mod resolving;
 mod values;
 

@@ -7,18 +7,20 @@ use forebay::{Config, SettingError, Table};
 use forebay_core::diagnosis::words::count;
 use forebay_core::settings::conflicts::{Named, history_cap};
 use forebay_core::settings::key::{Key, show};
-use forebay_core::settings::{Origin, OutageTolerance, Resolved, SubscriptionSettings, TopicSettings, keys};
+use forebay_core::settings::{
+    Origin, OutageTolerance, Resolved, SOURCE_KEYS, SubscriptionSettings, TopicSettings, keys,
+};
 use serde_json::{Value, json};
 
 use super::server::load_tls;
 use super::{CommandError, CommandResult};
-use crate::config::{Loaded, SERVER_KEYS, Sources, StoreArg, TOKEN_KEYS};
+use crate::config::{ConfigFiles, Loaded, SERVER_KEYS, StoreArg, TOKEN_KEYS};
 use crate::http::Policy;
 
 #[derive(Debug, clap::Args)]
 pub struct CheckArgs {
     #[command(flatten)]
-    sources: Sources,
+    files: ConfigFiles,
     #[command(flatten)]
     store: StoreArg,
     /// Print JSON, for programs
@@ -27,7 +29,7 @@ pub struct CheckArgs {
 }
 
 pub async fn cmd_check(args: CheckArgs) -> CommandResult {
-    let loaded = args.sources.load_with(&args.store)?;
+    let loaded = args.files.load_with(&args.store)?;
     loaded.check_exposure()?;
     Policy::new(&loaded).and(load_tls(&loaded.server)).map_err(CommandError::usage)?;
     let resolution = Resolution::of(&loaded.engine).map_err(CommandError::usage)?;
@@ -42,7 +44,7 @@ pub async fn cmd_check(args: CheckArgs) -> CommandResult {
     Ok(())
 }
 
-/// Every subscription, and every topic that is declared or that a subscription names.
+/// Every subscription, and every topic that is declared or that a subscription or a source names.
 struct Resolution {
     topics: BTreeMap<String, Resolved<TopicSettings>>,
     subscriptions: BTreeMap<String, Resolved<SubscriptionSettings>>,
@@ -57,6 +59,7 @@ impl Resolution {
             names.extend(resolved.settings.topics.iter().chain(&resolved.settings.retry.dead_letter_topic).cloned());
             subscriptions.insert(name.clone(), resolved);
         }
+        names.extend(config.sources.values().map(|source| source.topic.clone()));
         let topics = names.into_iter().map(|name| config.resolve_declared_topic(&name).map(|topic| (name, topic)));
         Ok(Self { topics: topics.collect::<Result<_, _>>()?, subscriptions })
     }
@@ -82,6 +85,7 @@ impl Resolution {
             "server": loaded.server_shown,
             "backends": each(&loaded.engine.backends, |backend| backend.shown()),
             "tokens": each(&loaded.tokens, |token| show(TOKEN_KEYS, token, |_| None)),
+            "sources": each(&loaded.engine.sources, |source| source.shown()),
             "topics": each(&self.topics, |topic| topic.shown.clone()),
             "subscriptions": each(&self.subscriptions, |subscription| subscription.shown.clone()),
             "origins": {
@@ -105,6 +109,11 @@ impl Resolution {
         for (name, token) in &loaded.tokens {
             let rows = plain_rows(loaded, &["tokens", name], names(TOKEN_KEYS), &show(TOKEN_KEYS, token, |_| None));
             write_table(out, &format!("token {name}"), rows)?;
+        }
+        for (name, source) in &loaded.engine.sources {
+            let shown = source.shown();
+            let keys = names(SOURCE_KEYS).filter(|key| shown.contains_key(*key));
+            write_table(out, &format!("source {name}"), plain_rows(loaded, &["sources", name], keys, &shown))?;
         }
         let mut subscribers = self.subscribers();
         for (name, topic) in &self.topics {

@@ -8,11 +8,12 @@ use http::StatusCode;
 use super::text::harmless;
 use super::{CommandError, CommandResult};
 use crate::client::{Client, ClientError};
+use crate::config::{process_environment, variable_or_file};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Server")]
 pub struct ConnectionArgs {
-    /// The server's URL. If it needs a token, set FOREBAY_TOKEN
+    /// The server's URL. If it needs a token, set FOREBAY_TOKEN or FOREBAY_TOKEN_FILE
     #[arg(long, global = true, env = "FOREBAY_URL", hide_env_values = true, default_value = "http://127.0.0.1:4710")]
     url: String,
     /// A PEM file of certificate authorities to trust, beside the system's
@@ -23,7 +24,8 @@ pub struct ConnectionArgs {
 impl ConnectionArgs {
     pub fn client(&self) -> CommandResult<Client> {
         // The token has no flag, since any user of the machine can read a command line.
-        let token = std::env::var("FOREBAY_TOKEN").unwrap_or_default();
+        let token = variable_or_file("FOREBAY_TOKEN", &process_environment).map_err(CommandError::usage)?;
+        let token = token.unwrap_or_default();
         let token = Some(token.trim()).filter(|token| !token.is_empty());
         Client::new(&self.url, token, self.ca_file.as_deref()).map_err(CommandError::usage)
     }

@@ -7,16 +7,16 @@ use forebay_core::settings::MASK;
 use serde_json::Value;
 
 use super::{CommandError, CommandResult};
-use crate::config::{SECTIONS, Sources, process_environment, substitute};
+use crate::config::{ConfigFiles, SECTIONS, process_environment, replace_references};
 
 #[derive(Debug, clap::Args)]
 pub struct ConvertArgs {
     #[command(flatten)]
-    sources: Sources,
+    files: ConfigFiles,
 }
 
 pub async fn cmd_convert(args: ConvertArgs) -> CommandResult {
-    let mut draft = args.sources.draft(&process_environment)?;
+    let mut draft = args.files.draft(&process_environment)?;
     if draft.files.is_empty() {
         return Err(CommandError::usage("there is nothing to convert").hint("name a file, as in --protean domain.toml"));
     }
@@ -56,14 +56,21 @@ fn withhold_secrets(table: &mut Table, path: &[&str], notes: &mut Vec<String>) {
 }
 
 fn reveals_secret(path: &[&str], value: &Value) -> bool {
+    if let Value::Array(items) = value {
+        return items.iter().any(|item| reveals_secret(path, item));
+    }
     let text = value.as_str().map_or_else(|| value.to_string(), String::from);
-    // A variable reveals nothing, but its default does.
-    let hide = |name: &str| (!text.contains(&format!("${{{name}|"))).then(|| MASK.to_owned());
-    let visible = substitute(&text, &hide).unwrap_or_else(|_| text.clone());
+    // A variable or a file reveals nothing, but its default does.
+    let visible =
+        replace_references(&text, |_, default| Ok(default.unwrap_or(MASK).into())).unwrap_or_else(|_| text.clone());
     let is_written_out = |part: &str| !part.is_empty() && !part.contains(MASK);
     match path {
-        ["backends", _, "url"] | ["server", "proxy"] | [_, _, "target"] => secret_parts(&visible).any(is_written_out),
-        ["tokens", _, "secret"] | [_, _, "signing_secret"] | [_, _, "headers", _] => is_written_out(&visible),
+        ["backends", _, "url"] | ["server", "store" | "proxy"] | [_, _, "target"] => {
+            secret_parts(&visible).any(is_written_out)
+        }
+        ["tokens", _, "secret"] | ["sources", _, "secrets"] | [_, _, "signing_secret"] | [_, _, "headers", _] => {
+            is_written_out(&visible)
+        }
         ["backends", _, option @ ..] => {
             let option = option.join(".");
             ["password", "secret", "key.pem", "config"].iter().any(|word| option.contains(word))

@@ -10,8 +10,9 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 use super::logging::LogArgs;
 use super::output::print;
 use super::server::{Server, Signals};
+use super::telemetry::Telemetry;
 use super::{CommandError, CommandResult};
-use crate::config::{Sources, parse_listen};
+use crate::config::{ConfigFiles, parse_listen};
 
 /// Short spans, so that trends show within seconds. The subscriptions are not in it, so that they can be changed.
 const CONFIG: &str = "[server]\nrate_window = \"15s\"\n\n[topics.orders]\nretention = \"90s\"\n";
@@ -40,13 +41,14 @@ pub async fn cmd_demo(args: DemoArgs) -> CommandResult {
     let folder = tempfile::Builder::new().prefix("forebay-demo-").tempdir()?;
     let file = folder.path().join("forebay.toml");
     std::fs::write(&file, CONFIG)?;
-    let mut sources = Sources::default();
-    sources.config = Some(file);
+    let mut files = ConfigFiles::default();
+    files.config = Some(file);
     let load = || {
-        let mut loaded = sources.load()?;
+        let mut loaded = files.load()?;
         (loaded.server.listen, loaded.server.data_dir) = (args.listen, folder.path().join("data"));
         Ok(loaded)
     };
+    let telemetry = Telemetry::start();
     let server = Server::start(&load()?).await?;
     if let Err(error) =
         subscribe(&server.app.engine).await.map_err(CommandError::from).and_then(|()| print(&tour(&server.url)))
@@ -57,6 +59,7 @@ pub async fn cmd_demo(args: DemoArgs) -> CommandResult {
     let producer = tokio::spawn(produce(server.app.engine.clone()));
     let outcome = server.run(signals, load).await;
     producer.abort();
+    telemetry.stop().await;
     outcome
 }
 

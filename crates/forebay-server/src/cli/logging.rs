@@ -50,7 +50,8 @@ impl LogArgs {
         // Reporting a closed standard error on standard error would panic.
         let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
         // lapin logs as an error each refusal that the RabbitMQ back end expects, or reports itself.
-        let log = log.with_env_filter(format!("lapin=off,{}", self.log_level.as_deref().unwrap_or(level)));
+        let log =
+            log.with_env_filter(format!("lapin=off,opentelemetry=warn,{}", self.log_level.as_deref().unwrap_or(level)));
         let started = match self.log_format.unwrap_or(format) {
             Format::Pino => log.event_format(bunny::PinoFormat).try_init(),
             Format::Json => log.json().flatten_event(true).try_init(),

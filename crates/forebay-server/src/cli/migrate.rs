@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::interrupt::interrupted;
 use super::output::{print, remark};
 use super::{CommandError, CommandResult};
-use crate::config::{Sources, StoreArg};
+use crate::config::{ConfigFiles, StoreArg};
 
 const AGAIN: &str = "run the same command again, and it goes on where it was";
 
@@ -22,11 +22,11 @@ pub struct MigrateArgs {
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     #[command(flatten)]
-    sources: Sources,
+    files: ConfigFiles,
 }
 
 pub async fn cmd_migrate(args: MigrateArgs) -> CommandResult {
-    let loaded = args.sources.load_with(&args.to)?;
+    let loaded = args.files.load_with(&args.to)?;
     let mut options = Options::new(args.data_dir.unwrap_or(loaded.server.data_dir));
     options.config = loaded.engine;
     let stays = |name: &&String| {

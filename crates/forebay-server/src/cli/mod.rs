@@ -9,6 +9,7 @@ mod completions;
 mod connection;
 mod convert;
 mod demo;
+mod diff;
 mod dlq;
 mod doctor;
 mod error;
@@ -33,6 +34,7 @@ mod shown_event;
 mod status;
 mod subscriptions;
 mod tail;
+mod telemetry;
 mod text;
 mod timeline;
 mod topics;
@@ -59,6 +61,8 @@ enum Command {
     Serve(serve::ServeArgs),
     /// Validate the configuration without connecting, and show each setting with where it came from
     Check(check::CheckArgs),
+    /// Show what the file would change on a running server, and where that would drop events
+    Diff(diff::DiffArgs),
     /// Print the forebay.toml that is equivalent to another product's file
     Convert(convert::ConvertArgs),
     /// Publish an event, a file, or an event for each line
@@ -102,6 +106,7 @@ async fn run(command: Command) -> CommandResult {
     match command {
         Command::Serve(args) => serve::cmd_serve(args).await,
         Command::Check(args) => check::cmd_check(args).await,
+        Command::Diff(args) => diff::cmd_diff(args).await,
         Command::Convert(args) => convert::cmd_convert(args).await,
         Command::Publish(args) => publish::cmd_publish(args).await,
         Command::Tail(args) => tail::cmd_tail(args).await,

@@ -5,14 +5,15 @@ use std::path::PathBuf;
 
 use super::logging::LogArgs;
 use super::server::{Server, Signals};
+use super::telemetry::Telemetry;
 use super::{CommandError, CommandResult};
 use crate::compat::bunny;
-use crate::config::{ConfigError, Loaded, Sources, StoreArg, parse_listen, process_environment};
+use crate::config::{ConfigError, ConfigFiles, Loaded, StoreArg, parse_listen, process_environment};
 
 #[derive(Debug, clap::Args)]
 pub struct ServeArgs {
     #[command(flatten)]
-    sources: Sources,
+    files: ConfigFiles,
     #[command(flatten)]
     store: StoreArg,
     /// The embedded store's folder [default: forebay-data]
@@ -30,7 +31,7 @@ pub struct ServeArgs {
 impl ServeArgs {
     /// The files, with the flags on top.
     fn load(&self) -> Result<Loaded, ConfigError> {
-        let mut loaded = self.sources.load_with(&self.store)?;
+        let mut loaded = self.files.load_with(&self.store)?;
         loaded.server.listen = self.listen.unwrap_or(loaded.server.listen);
         if let Some(data_dir) = &self.data_dir {
             loaded.server.data_dir.clone_from(data_dir);
@@ -41,13 +42,16 @@ impl ServeArgs {
 }
 
 pub async fn cmd_serve(args: ServeArgs) -> CommandResult {
-    match args.sources.bunny {
+    match args.files.bunny {
         Some(_) => args.log.start_as_bunny(bunny::Log::read(&process_environment).map_err(CommandError::usage)?)?,
         None => args.log.start()?,
     }
     let signals = Signals::listen()?;
     let loaded = args.load()?;
+    let telemetry = Telemetry::start();
     let server = Server::start(&loaded).await?;
     bunny::serve(&server, &loaded, &args.bunny_ports).await?;
-    server.run(signals, || args.load()).await
+    server.run(signals, || args.load()).await?;
+    telemetry.stop().await;
+    Ok(())
 }

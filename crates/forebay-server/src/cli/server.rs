@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::{CommandError, CommandResult};
-use crate::config::{ConfigError, Loaded, ServerSettings};
+use crate::config::{ConfigError, LAST_TOKEN, Loaded, Running, ServerSettings};
 use crate::http::tls::Tls;
 use crate::http::{self, App, Policy, listener};
 
@@ -69,12 +69,18 @@ impl Server {
         options.config = loaded.engine.clone();
         options.advertise = Some(settings.advertise.clone().unwrap_or_else(|| url.clone()));
         let app = App::new(Forebay::start(options).await?, settings.data_dir.clone(), policy);
+        *app.running.write() = Arc::new(Running::new(loaded));
         if loaded.protean.is_some() {
             app.extra_metrics.write().push(Arc::new(crate::compat::protean::metrics));
         }
 
         let (listeners, stop_listening) = Default::default();
         let server = Self { app, url, settings, tls, listeners, stop_listening };
+        if let Some(address) = server.settings.sources_listen {
+            let (socket, router) = (listener::reserve(address), http::router(&server.app, http::source_routes()));
+            let address = server.listen(address, socket, router, server.tls.clone()).await?;
+            tracing::info!("receiving webhooks on {scheme}://{address}");
+        }
         server.listen(address, socket, http::router(&server.app, http::routes()), server.tls.clone()).await?;
         let (data_dir, version) = (server.settings.data_dir.display(), env!("CARGO_PKG_VERSION"));
         tracing::info!(%data_dir, %version, "listening on {scheme}://{address}");
@@ -144,7 +150,7 @@ impl Server {
         let (policy, tls) = (Policy::new(&loaded)?, load_tls(&wanted)?);
         // A file that is read while an editor rewrites it may be empty.
         if policy.is_open() && !self.app.policy().is_open() {
-            return Err("it has no tokens, and opening the server to everyone takes a restart".into());
+            return Err(LAST_TOKEN.into());
         }
         self.app
             .engine
@@ -153,6 +159,7 @@ impl Server {
             .await
             .map_err(|error| error.to_string())?;
         self.app.set_policy(policy);
+        *self.app.running.write() = Arc::new(Running::new(&loaded));
         self.app.budget.resize(loaded.engine.engine.memory_budget());
         if let Some((running, new)) = self.tls.as_ref().zip(tls) {
             running.replace(&new);
@@ -160,6 +167,7 @@ impl Server {
         log_warnings(&loaded);
         let fixed = [
             ("listen", wanted.listen != running.listen),
+            ("sources_listen", wanted.sources_listen != running.sources_listen),
             ("data_dir", wanted.data_dir != running.data_dir),
             ("advertise", wanted.advertise != running.advertise),
             ("turning HTTPS on or off", wanted.tls.is_some() != running.tls.is_some()),

@@ -1,10 +1,10 @@
 //! From a draft to checked settings, gathering every error on the way.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use forebay::schema::Schema;
-use forebay::{Config, SettingError, Table};
+use forebay::{Config, Secret, SettingError, SourceSettings, Table};
 use forebay_core::settings::BackendSettings;
 use forebay_core::settings::key::unknown;
 use serde_json::Value;
@@ -12,33 +12,22 @@ use serde_json::Value;
 use super::files::read_schema;
 use super::server::{access_warnings, read_server, read_tokens};
 use super::store::choose_store;
-use super::{ConfigError, Draft, Environment, Loaded, Problem, substitute};
+use super::variables::substitute_with_files;
+use super::{ConfigError, Draft, Environment, Loaded, Problem, ServerSettings, Token};
 
 /// The top-level tables, in the order that they are printed in.
-pub const SECTIONS: [&str; 8] =
-    ["server", "backends", "tokens", "defaults", "profiles", "presets", "topics", "subscriptions"];
+pub const SECTIONS: [&str; 9] =
+    ["server", "backends", "tokens", "defaults", "profiles", "presets", "topics", "sources", "subscriptions"];
 
 impl Draft {
     pub fn load(mut self, environment: Environment) -> Result<Loaded, ConfigError> {
-        let mut unset = Vec::new();
         if let Some(Value::Object(server)) = self.root.get_mut("server").filter(|_| self.store.is_some()) {
             // The variables of a value that is not used need not be set.
             server.retain(|key, value| key != "store" || !value.as_str().is_some_and(|text| text.contains("${")));
         }
-        substitute_table(&mut self.root, &[], environment, &mut unset);
-        let mut loader = Loader { base_dir: self.base_dir(), errors: Vec::new() };
-        let mut root = loader.sections(self.root, &[], &SECTIONS);
-        let mut section = |name: &str| root.remove(name).unwrap_or_default();
-
-        let (mut server_table, mut backends) = (section("server"), section("backends"));
-        let store = self.store.as_ref().map(|store| store.expose());
-        loader.errors.extend(choose_store(store, &mut server_table, &mut backends).err());
-        loader.locate_files(&mut server_table, &["server"], &["tls_cert", "tls_key"]);
-        let (server, engine_settings, server_shown) = read_server(&server_table, &loader.base_dir, &mut loader.errors);
-        let tokens = read_tokens(&loader.tables(section("tokens"), &["tokens"]), &mut loader.errors);
-        let mut engine = loader.engine(section, backends);
-        engine.engine = engine_settings;
-        loader.validate(&engine);
+        let mut loader = Loader { base_dir: self.base_dir(), may_read_files: true, errors: Vec::new() };
+        let unset = substitute_all(&mut self.root, environment, &loader.base_dir);
+        let Tables { server, server_shown, tokens, engine } = loader.read(self.root, self.store.as_ref());
 
         // A value whose variable is unset is bound to be wrong as well; that is not worth saying.
         let is_news = |error: &&SettingError| !unset.iter().any(|cause| cause.path.starts_with(&error.path));
@@ -63,6 +52,7 @@ impl Draft {
             notes: self.notes.iter().map(ToString::to_string).collect(),
             files: self.files,
             server_shown,
+            store_flag: self.store,
             places: self.places,
             protean: self.protean,
             bunny: self.bunny,
@@ -70,30 +60,65 @@ impl Draft {
     }
 }
 
-fn substitute_table(table: &mut Table, path: &[&str], environment: Environment, errors: &mut Vec<SettingError>) {
-    for (key, value) in table {
-        substitute_value(value, &[path, &[key]].concat(), environment, errors);
-    }
+/// Replaces the variables and files in every string, and returns the faults.
+pub(super) fn substitute_all(root: &mut Table, environment: Environment, base_dir: &Path) -> Vec<SettingError> {
+    let (substitute, mut errors) = (|text: &str| substitute_with_files(text, environment, base_dir), Vec::new());
+    root.iter_mut().for_each(|(key, value)| substitute_value(value, &[key], &substitute, &mut errors));
+    errors
 }
 
-fn substitute_value(value: &mut Value, path: &[&str], environment: Environment, errors: &mut Vec<SettingError>) {
+fn substitute_value(
+    value: &mut Value,
+    path: &[&str],
+    substitute: &dyn Fn(&str) -> Result<String, String>,
+    errors: &mut Vec<SettingError>,
+) {
     match value {
-        Value::String(text) => match substitute(text, environment) {
+        Value::String(text) => match substitute(text) {
             Ok(substituted) => *text = substituted,
             Err(message) => errors.push(SettingError::new(path, message)),
         },
-        Value::Array(items) => items.iter_mut().for_each(|item| substitute_value(item, path, environment, errors)),
-        Value::Object(table) => substitute_table(table, path, environment, errors),
+        Value::Array(items) => items.iter_mut().for_each(|item| substitute_value(item, path, substitute, errors)),
+        Value::Object(table) => {
+            for (key, value) in table {
+                substitute_value(value, &[path, &[key]].concat(), substitute, errors);
+            }
+        }
         _ => {}
     }
 }
 
-struct Loader {
-    base_dir: PathBuf,
-    errors: Vec<SettingError>,
+/// What the tables come to, as far as they are right.
+pub(super) struct Tables {
+    pub server: ServerSettings,
+    pub server_shown: Table,
+    pub tokens: BTreeMap<String, Token>,
+    pub engine: Config,
+}
+
+pub(super) struct Loader {
+    pub base_dir: PathBuf,
+    /// False for tables that came in a request, which may not even learn which files exist.
+    pub may_read_files: bool,
+    pub errors: Vec<SettingError>,
 }
 
 impl Loader {
+    /// `store` beats the tables' own.
+    pub fn read(&mut self, root: Table, store: Option<&Secret>) -> Tables {
+        let mut root = self.sections(root, &[], &SECTIONS);
+        let mut section = |name: &str| root.remove(name).unwrap_or_default();
+        let (mut server_table, mut backends) = (section("server"), section("backends"));
+        self.errors.extend(choose_store(store.map(Secret::expose), &mut server_table, &mut backends).err());
+        self.locate_files(&mut server_table, &["server"], &["tls_cert", "tls_key"]);
+        let (server, engine_settings, server_shown) = read_server(&server_table, &self.base_dir, &mut self.errors);
+        let tokens = read_tokens(&self.tables(section("tokens"), &["tokens"]), &mut self.errors);
+        let mut engine = self.engine(section, backends);
+        engine.engine = engine_settings;
+        self.validate(&engine);
+        Tables { server, server_shown, tokens, engine }
+    }
+
     fn refuse(&mut self, table: &[&str], key: &str, message: impl Into<String>) {
         self.errors.push(SettingError::new(&[table, &[key]].concat(), message));
     }
@@ -133,6 +158,12 @@ impl Loader {
         config.presets = self.tables(section("presets"), &["presets"]);
         config.topics = self.tables(section("topics"), &["topics"]);
         config.subscriptions = self.tables(section("subscriptions"), &["subscriptions"]);
+        for (name, table) in self.tables(section("sources"), &["sources"]) {
+            match SourceSettings::from_table(&name, &table) {
+                Ok(source) => drop(config.sources.insert(name, source)),
+                Err(found) => self.errors.extend(found),
+            }
+        }
 
         self.load_schema(&mut config.default_topic, &["defaults", "topic"]);
         for (name, table) in &mut config.topics {
@@ -163,7 +194,7 @@ impl Loader {
         let mut backend = BackendSettings::from_table(name, table).map_err(|found| self.errors.extend(found)).ok()?;
         for option in backend.kind.options().iter().filter(|option| option.is_path) {
             if let Some(value) = backend.options.get_mut(option.name) {
-                *value = forebay_core::settings::Secret::new(self.base_dir.join(value.expose()).to_string_lossy());
+                *value = Secret::new(self.base_dir.join(value.expose()).to_string_lossy());
             }
         }
         Some((name.to_owned(), backend))
@@ -172,6 +203,7 @@ impl Loader {
     /// Replaces a `schema` that is a path with its document, and checks that it compiles.
     fn load_schema(&mut self, table: &mut Table, path: &[&str]) {
         let document = match table.remove("schema") {
+            Some(Value::String(_)) if !self.may_read_files => Err("expected the document, not its path".into()),
             Some(Value::String(file)) => read_schema(&self.base_dir.join(&file), &file),
             Some(document) => Ok(document),
             None => return,
@@ -187,7 +219,7 @@ impl Loader {
         for key in keys {
             let Some(Value::String(written)) = table.get_mut(*key) else { continue };
             let file = self.base_dir.join(&written);
-            if !file.is_file() {
+            if self.may_read_files && !file.is_file() {
                 // Someone who pasted a key where its path belongs must not see it printed.
                 let name = if written.contains("-----") { "the value".into() } else { file.display().to_string() };
                 self.refuse(path, key, format!("{name} is not the path of a file"));

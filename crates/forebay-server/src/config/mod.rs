@@ -10,6 +10,7 @@ mod files;
 mod load;
 pub mod patterns;
 mod problem;
+mod proposal;
 #[cfg(test)]
 mod reference;
 mod server;
@@ -26,9 +27,10 @@ pub use files::{confine_target_ca, inline_schema, read_text};
 use forebay::Secret;
 pub use load::SECTIONS;
 pub use problem::{ConfigError, Location, Locations, Problem};
+pub use proposal::{LAST_TOKEN, Running};
 pub use server::{SERVER_KEYS, ServerSettings, TOKEN_KEYS, TlsFiles, Token, parse_listen};
 pub use store::StoreArg;
-pub use variables::{Environment, escape, substitute};
+pub use variables::{Environment, escape, replace_references, substitute, variable_or_file};
 
 use crate::compat::bunny::BunnyFile;
 use crate::compat::protean;
@@ -37,7 +39,7 @@ const DEFAULT_FILE: &str = "forebay.toml";
 
 /// The files that settings come from.
 #[derive(Clone, Debug, Default, clap::Args)]
-pub struct Sources {
+pub struct ConfigFiles {
     /// The configuration file [default: forebay.toml, if there is one]
     #[arg(long, short, value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -71,12 +73,14 @@ pub struct Loaded {
     pub files: Vec<PathBuf>,
     /// `[server]` as users write it.
     pub server_shown: forebay::Table,
+    /// The store that a flag or a variable has chosen, in place of the file's.
+    pub store_flag: Option<Secret>,
     pub places: Locations,
     pub protean: Option<protean::Domain>,
     pub bunny: Option<Arc<BunnyFile>>,
 }
 
-impl Sources {
+impl ConfigFiles {
     /// Reads and checks the files, with the process's environment.
     pub fn load(&self) -> Result<Loaded, ConfigError> {
         self.draft(&process_environment)?.load(&process_environment)
@@ -84,7 +88,10 @@ impl Sources {
 
     /// As [`Self::load`], with the flag's store in place of the file's.
     pub fn load_with(&self, store: &StoreArg) -> Result<Loaded, ConfigError> {
-        let draft = Draft { store: store.get().map(Secret::new), ..self.draft(&process_environment)? };
+        let draft = Draft {
+            store: store.read().map_err(|why| Location::default().problem(why))?,
+            ..self.draft(&process_environment)?
+        };
         draft.load(&process_environment)
     }
 
@@ -117,14 +124,7 @@ pub fn process_environment(name: &str) -> Option<String> {
 impl Loaded {
     /// Refuses an open server beyond loopback. It is apart from loading, because `--listen` beats the file.
     pub fn check_exposure(&self) -> Result<(), ConfigError> {
-        let listen = self.server.listen;
-        if listen.ip().to_canonical().is_loopback() || self.server.allow_anonymous || !self.tokens.is_empty() {
-            return Ok(());
-        }
-        let message = format!(
-            "{listen} is beyond loopback, where anyone could read and change everything; \
-             add a [tokens.NAME] table, or set allow_anonymous = true in [server]"
-        );
-        Err(self.places.problem(&["server", "listen"], message).into())
+        let checked = server::check_exposure(&self.server, &self.tokens);
+        checked.map_err(|error| self.places.problem(&error.path, error.message).into())
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use forebay_core::capability::{BackendKind, TABLE};
 use forebay_core::filter::{NESTING_MAX, SOURCE_BYTES_MAX};
 use forebay_core::settings::key::Key;
-use forebay_core::settings::{keys, profiles};
+use forebay_core::settings::{SOURCE_KEYS, keys, profiles};
 
 use super::{Document, Draft, SERVER_KEYS, TOKEN_KEYS};
 
@@ -56,6 +56,7 @@ fn configuration_page() -> String {
     include_str!("reference_configuration.md")
         .replace("{server}", &key_table([key_rows(SERVER_KEYS), key_rows(keys::ENGINE)].concat()))
         .replace("{tokens}", &key_table(key_rows(TOKEN_KEYS)))
+        .replace("{sources}", &key_table(key_rows(SOURCE_KEYS)))
         .replace("{topics}", &key_table(key_rows(keys::TOPIC)))
         .replace("{subscriptions}", &key_table(key_rows(keys::SUBSCRIPTION)))
         .replace("{profiles}", &profile_table())

@@ -17,6 +17,7 @@ use super::patterns::{HostPatterns, NamePatterns, miscased, overruled};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServerSettings {
     pub listen: SocketAddr,
+    pub sources_listen: Option<SocketAddr>,
     pub data_dir: PathBuf,
     pub allow_anonymous: bool,
     pub tls: Option<TlsFiles>,
@@ -31,6 +32,7 @@ impl Default for ServerSettings {
     fn default() -> Self {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 4710).into(),
+            sources_listen: None,
             data_dir: "forebay-data".into(),
             allow_anonymous: false,
             tls: None,
@@ -73,10 +75,15 @@ const HOST_GLOB: Parsed<String> = Parsed { takes: "a glob", parse: parse_host_gl
 const ORIGIN: Parsed<String> = Parsed { takes: "an http or https URL", parse: parse_advertise, show: String::clone };
 const BEARER: Parsed<Secret> = Parsed { takes: "text", parse: parse_bearer, show: |_| MASK.into() };
 
+/// A reload does not change these.
+pub(super) const KEYS_FIXED_AT_START: [&str; 4] = ["listen", "sources_listen", "data_dir", "advertise"];
+
 #[rustfmt::skip]
 pub static SERVER_KEYS: &[Key<ServerTable>] = &[
     key!("listen", settings.listen, ADDRESS, "127.0.0.1:4710",
         "Beyond loopback it needs a token, or `allow_anonymous`."),
+    key!("sources_listen", settings.sources_listen, Optional(ADDRESS), "",
+        "A further address that serves the routes of sources, and nothing else. It needs no token."),
     key!("data_dir", settings.data_dir, PATH, "forebay-data",
         "The embedded store's folder, for one server at a time."),
     key!("allow_anonymous", settings.allow_anonymous, Flag, "false",
@@ -152,6 +159,10 @@ pub(super) fn read_server(
         }
     }
 
+    if read.settings.sources_listen.is_some_and(|address| address == read.settings.listen && address.port() != 0) {
+        errors.push(SettingError::new(&["server", "sources_listen"], "it needs another port than listen has"));
+    }
+
     read.settings.data_dir = base_dir.join(&read.settings.data_dir);
     let mut shown = show(SERVER_KEYS, &read, |key| table.get(key));
     shown.extend(show(keys::ENGINE, &engine, |key| table.get(key)));
@@ -160,6 +171,18 @@ pub(super) fn read_server(
     }
     let tls = read.tls_cert.zip(read.tls_key).map(|(cert, key)| TlsFiles { cert, key });
     (ServerSettings { tls, ..read.settings }, engine, shown)
+}
+
+pub(super) fn check_exposure(server: &ServerSettings, tokens: &BTreeMap<String, Token>) -> Result<(), SettingError> {
+    let listen = server.listen;
+    if listen.ip().to_canonical().is_loopback() || server.allow_anonymous || !tokens.is_empty() {
+        return Ok(());
+    }
+    let message = format!(
+        "{listen} is beyond loopback, where anyone could read and change everything; \
+         add a [tokens.NAME] table, or set allow_anonymous = true in [server]"
+    );
+    Err(SettingError::new(&["server", "listen"], message))
 }
 
 pub(super) fn read_tokens(tables: &BTreeMap<String, Table>, errors: &mut Vec<SettingError>) -> BTreeMap<String, Token> {

@@ -1,8 +1,10 @@
 //! `--store`, and a URL as `[server] store`.
 
-use forebay::{SettingError, Table};
+use forebay::{Secret, SettingError, Table};
 use forebay_core::settings::{BackendSettings, STORE_BACKEND};
 use serde_json::Value;
+
+use super::{process_environment, variable_or_file};
 
 #[derive(Clone, Default, clap::Args)]
 pub struct StoreArg {
@@ -25,9 +27,13 @@ impl From<String> for StoreArg {
 }
 
 impl StoreArg {
-    /// An empty variable is as good as none.
-    pub fn get(&self) -> Option<&str> {
-        self.store.as_deref().map(str::trim).filter(|store| !store.is_empty())
+    /// The flag or its variable, or else what the file of `FOREBAY_STORE_FILE` holds. An empty one is as good as none.
+    pub fn read(&self) -> Result<Option<Secret>, String> {
+        let store = match self.store.clone().filter(|store| !store.trim().is_empty()) {
+            None => variable_or_file("FOREBAY_STORE", &process_environment)?,
+            given => given,
+        };
+        Ok(store.as_deref().map(str::trim).filter(|store| !store.is_empty()).map(Secret::new))
     }
 }
 

@@ -14,6 +14,7 @@ use super::Problem;
 use crate::config::patterns::{HostPatterns, NamePatterns};
 use crate::config::{Loaded, Token};
 
+const ANOTHER_SITE: &str = "requests from another site's page are refused";
 const FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 const FETCH_DEST: HeaderName = HeaderName::from_static("sec-fetch-dest");
 
@@ -148,7 +149,7 @@ impl Policy {
             && head.method == Method::GET
             && headers.get(FETCH_DEST).is_some_and(|destination| destination == "document");
         if is_from_another_site(headers) && !opens_page {
-            return Err(Problem::forbidden("requests from another site's page are refused"));
+            return Err(Problem::forbidden(ANOTHER_SITE));
         }
         if let Some(host) = headers.get(HOST).filter(|_| self.is_open()) {
             self.check_host(host)?;
@@ -192,6 +193,10 @@ impl Policy {
         let port = url.port().map(|port| format!(" on port {port}")).unwrap_or_default();
         Err(refusal(format!("the host {host}{port} is not among the server's allowed_targets")))
     }
+}
+
+pub(super) fn admit_webhook(head: &Parts) -> Result<Caller<'static>, Problem> {
+    if is_from_another_site(&head.headers) { Err(Problem::forbidden(ANOTHER_SITE)) } else { Ok(Caller::WithoutToken) }
 }
 
 fn bearer(authorization: &HeaderValue) -> Option<&str> {

@@ -33,6 +33,8 @@ pub struct SizeLimit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     Publish,
+    /// Anyone can send one, so these keep no producer waiting.
+    Webhook,
     /// It is held for as long as the pull waits.
     Pull,
     Other,
@@ -118,7 +120,7 @@ impl Budget {
             let mut problem =
                 Problem::unavailable("too many large requests are in progress (see max_memory); nothing was stored");
             // To a publisher, 503 means that its events may have been stored.
-            if purpose == Purpose::Publish {
+            if matches!(purpose, Purpose::Publish | Purpose::Webhook) {
                 problem.status = StatusCode::TOO_MANY_REQUESTS;
             }
             problem

@@ -32,7 +32,9 @@ use forebay::Forebay;
 use parking_lot::RwLock;
 
 pub use access::{Access, Policy};
+pub(crate) use api::diff::{DiffAnswer, DiffRequest};
 pub(crate) use api::findings::{Findings, ListedFinding};
+pub use api::sources::routes as source_routes;
 pub use call::{Answer, Call, json_answer, raw_json_answer};
 pub use problem::Problem;
 pub use route::{Route, router};
@@ -41,6 +43,7 @@ pub use route::{Route, router};
 pub fn routes() -> Vec<Route> {
     let mut routes = Vec::new();
     routes.extend(api::publish::routes());
+    routes.extend(api::sources::routes());
     routes.extend(api::consume::routes());
     routes.extend(api::topics::routes());
     routes.extend(api::subscriptions::routes());
@@ -51,6 +54,7 @@ pub fn routes() -> Vec<Route> {
     routes.extend(api::lab::routes());
     routes.extend(api::findings::routes());
     routes.extend(api::operations::routes());
+    routes.extend(api::diff::routes());
     routes.extend(api::probes::routes());
     routes.extend(crate::console::routes());
     routes
@@ -62,6 +66,8 @@ pub struct App {
     pub budget: budget::Budget,
     /// Further views of the snapshot, which `/metrics` writes after Forebay's own.
     pub extra_metrics: RwLock<Vec<metrics::View>>,
+    /// What `/v1/diff` compares with.
+    pub running: RwLock<Arc<crate::config::Running>>,
     data_dir: PathBuf,
     policy: RwLock<Arc<Policy>>,
     peers: forward::Peers,
@@ -77,6 +83,7 @@ impl App {
             budget: budget::Budget::new(engine.config().engine.memory_budget()),
             engine,
             extra_metrics: RwLock::default(),
+            running: RwLock::default(),
             data_dir,
             policy: RwLock::new(Arc::new(policy)),
             peers: forward::Peers::default(),

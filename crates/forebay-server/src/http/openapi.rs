@@ -15,9 +15,9 @@ use super::{Access, Route};
 /// Every status that a problem document can have.
 pub(super) const REFUSALS: [(u16, &str); 15] = [
     (400, "A malformed body, header, query string or name."),
-    (401, "The server has tokens, and the request has none of them."),
+    (401, "The server has tokens, and the request has none of them. Or a webhook's signature is wrong."),
     (403, "The token does not reach this, or the request comes from another site's page or a foreign host name."),
-    (404, "No such route, topic, subscription or event."),
+    (404, "No such route, topic, subscription, source or event."),
     (405, "The route does not take this method."),
     (408, "The body came too slowly."),
     (
@@ -89,6 +89,18 @@ impl Route {
             Some(json!({"description": "The event: any bytes, of any type.", "content": content}));
         self.takes = Takes::Event;
         self
+    }
+
+    pub(super) fn takes_webhook(self) -> Self {
+        let mut route = self.takes_event();
+        route.takes = Takes::Webhook;
+        route
+    }
+
+    pub(super) fn takes_file<T: ToSchema>(self) -> Self {
+        let mut route = self.takes::<T>();
+        route.takes = Takes::File;
+        route
     }
 
     pub fn query<T: IntoParams>(mut self) -> Self {

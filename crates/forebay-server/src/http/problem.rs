@@ -85,6 +85,7 @@ impl From<Error> for Problem {
         let plain = |status| Self::new(status, &error);
         let problem = match &error {
             Error::Malformed(_) => plain(StatusCode::BAD_REQUEST),
+            Error::Unverified(_) => plain(StatusCode::UNAUTHORIZED),
             Error::NotFound(_) => plain(StatusCode::NOT_FOUND),
             Error::Conflict(_) => plain(StatusCode::CONFLICT),
             Error::Expired(_) => plain(StatusCode::GONE),

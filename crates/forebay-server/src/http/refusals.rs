@@ -14,7 +14,7 @@ const CONSUMING: [&str; 5] = ["/pull", "/ack", "/nack", "/extend", "/release"];
 pub(super) fn note(engine: &Forebay, route: &Route, path: &str, problem: &Problem) {
     let party = match (route.takes, route.access) {
         // The engine counts the publishes that reach it.
-        (Takes::Event | Takes::Batch, _) if !problem.is_from_engine => Party::Producer,
+        (Takes::Event | Takes::Batch | Takes::Webhook, _) if !problem.is_from_engine => Party::Producer,
         (_, Access::Consume) if CONSUMING.iter().any(|action| route.path.ends_with(action)) => Party::Consumer,
         _ => return,
     };
@@ -29,7 +29,12 @@ pub(super) fn note(engine: &Forebay, route: &Route, path: &str, problem: &Proble
         status if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => RefusalReason::Unavailable,
         _ => RefusalReason::Malformed,
     };
-    // Each of these paths is /v1/KIND/NAME/ACTION.
-    let name = percent_decode_str(path.split('/').nth(3).unwrap_or_default()).decode_utf8_lossy();
-    engine.note_refusal(party, &name, reason, &problem.detail);
+    let step = |index| percent_decode_str(path.split('/').nth(index).unwrap_or_default()).decode_utf8_lossy();
+    // Each of these paths is /v1/KIND/NAME/ACTION, or /in/SOURCE.
+    if route.takes != Takes::Webhook {
+        engine.note_refusal(party, &step(3), reason, &problem.detail);
+    } else if let Some(source) = engine.config().sources.get(&*step(2)) {
+        let reason = if reason == RefusalReason::Token { RefusalReason::Signature } else { reason };
+        engine.note_refusal(party, &source.topic, reason, &problem.detail);
+    }
 }

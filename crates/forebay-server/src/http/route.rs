@@ -13,11 +13,13 @@ use futures_util::future::BoxFuture;
 use http::request::Parts;
 use http::{Method, StatusCode};
 
+use super::access::admit_webhook;
 use super::body::{Purpose, SizeLimit};
 use super::openapi::Description;
 use super::{Access, Answer, App, Call, Problem};
 
 const JSON_BYTES_MAX: usize = 2 * 1024 * 1024;
+const FILE_BYTES_MAX: usize = 16 * 1024 * 1024;
 
 /// What a route's request body is, which sets its limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +28,9 @@ pub(super) enum Takes {
     Json,
     Event,
     Batch,
+    Webhook,
+    /// A whole configuration.
+    File,
 }
 
 type Handler = Box<dyn Fn(Arc<Call>) -> BoxFuture<'static, Answer> + Send + Sync>;
@@ -72,6 +77,7 @@ impl Route {
     fn purpose(&self) -> Purpose {
         match self.takes {
             Takes::Event | Takes::Batch => Purpose::Publish,
+            Takes::Webhook => Purpose::Webhook,
             _ if self.path.ends_with("/pull") => Purpose::Pull,
             _ => Purpose::Other,
         }
@@ -82,7 +88,8 @@ impl Route {
             Takes::Nothing => None,
             Takes::Json => Some(SizeLimit { bytes: JSON_BYTES_MAX, name: "the limit for this route" }),
             Takes::Batch => Some(SizeLimit { bytes: BATCH_BYTES_MAX, name: "the limit for a batch" }),
-            Takes::Event => {
+            Takes::File => Some(SizeLimit { bytes: FILE_BYTES_MAX, name: "the limit for a configuration" }),
+            Takes::Event | Takes::Webhook => {
                 let bytes = usize::try_from(app.engine.config().engine.max_event_size).unwrap_or(usize::MAX);
                 Some(SizeLimit { bytes, name: "max_event_size" })
             }
@@ -92,7 +99,9 @@ impl Route {
     async fn answer(&self, app: &Arc<App>, request: Request) -> Answer {
         let (mut head, body) = request.into_parts();
         let policy = app.policy();
-        let caller = policy.admit(&head, self.access)?;
+        // A signature lets a webhook in, under whatever name a tunnel or a proxy gives the server.
+        let caller =
+            if self.takes == Takes::Webhook { admit_webhook(&head) } else { policy.admit(&head, self.access) }?;
         let (name, id) = path_parameters(&mut head).await?;
         caller.check(self.access, &name)?;
         // Ignoring `?id=7` would purge every dead letter for someone who meant one, and `?key=A` would lose an order.
@@ -128,6 +137,7 @@ impl Route {
         let mut answer = (self.handler)(call.clone()).await;
         // What is not known here may have just been made through another server.
         if answer.as_ref().is_err_and(|problem| problem.status == StatusCode::NOT_FOUND)
+            && self.takes != Takes::Webhook
             && call.app.engine.config().has_shared_store()
             && Box::pin(call.app.engine.catch_up()).await.is_ok()
         {

@@ -68,6 +68,8 @@ const RULES: &[(&str, &str)] = &[
     ("POST /v1/lab", "monitor"),
     ("GET /v1/findings", "monitor"),
     ("GET /v1/backup", ""),
+    ("POST /v1/diff", ""),
+    ("POST /in/{source}", EVERYONE),
     ("GET /metrics", "monitor"),
     ("GET /openapi.json", ANY_TOKEN),
     ("GET /livez", EVERYONE),

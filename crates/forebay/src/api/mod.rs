@@ -9,6 +9,8 @@ mod history;
 mod migrating;
 mod operating;
 mod publishing;
+mod receiving;
+mod reloading;
 mod repairing;
 mod searching;
 mod secrets;
@@ -21,7 +23,6 @@ mod workload;
 use std::path::Path;
 use std::sync::Arc;
 
-use forebay_core::catalog::Change;
 use serde_json::json;
 
 use self::start::Parts;
@@ -48,11 +49,6 @@ impl Forebay {
     /// does not answer, calls are [`Error::Unavailable`] until it does.
     pub async fn start(options: Options) -> Result<Self> {
         Ok(Self { parts: Arc::new(Parts::start(options).await?), actor: Arc::new(Actor::new(LIBRARY_ACTOR)) })
-    }
-
-    /// Applies a new configuration; if it is wrong, the running one stays.
-    pub async fn reload(&self, config: Config) -> Result<()> {
-        self.parts.reconciler.change(Change::Reload(Box::new(config)), &self.actor).await.map(drop)
     }
 
     /// Takes up at once what other servers have changed in a shared store. That otherwise takes up to 2 s.

@@ -5,6 +5,7 @@ use forebay_core::diagnosis::{Party, RefusalReason};
 use forebay_core::names::check_name;
 
 use super::Forebay;
+use crate::spans::PublishSpan;
 use crate::{Error, NewEvent, Published, Result};
 
 impl Forebay {
@@ -15,9 +16,11 @@ impl Forebay {
     }
 
     /// On the embedded store and PostgreSQL, all or nothing.
-    pub async fn publish_batch(&self, name: &str, events: Vec<NewEvent>) -> Result<Vec<Published>> {
+    pub async fn publish_batch(&self, name: &str, mut events: Vec<NewEvent>) -> Result<Vec<Published>> {
         let first_key = events.first().and_then(|event| event.idempotency_key.clone());
+        let span = PublishSpan::start(name, &mut events);
         let outcome = self.parts.publisher.publish(name, events).await;
+        span.into_iter().for_each(|span| span.end(&outcome));
         match outcome.as_ref().map(|published| published.iter().filter(|it| it.duplicate).count() as u64) {
             Ok(0) => {}
             Ok(count) => {

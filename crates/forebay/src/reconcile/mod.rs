@@ -88,6 +88,7 @@ enum Command {
     Change(Change, Arc<Actor>, Reply<Result<Applied>>),
     CreateTopic(CreationRequest),
     CheckDeadLetterTopic { subscription: String, topic: String, reply: Reply<Result<()>> },
+    Read(Box<dyn FnOnce(&Catalog) + Send>),
     CatchUp(Vec<CatchUpRequest>),
     TakeUp(backend::Result<Changes>),
     Stop(Reply<()>),
@@ -149,6 +150,11 @@ impl ReconcilerHandle {
         self.ask(|reply| Command::CheckDeadLetterTopic { subscription, topic, reply }).await?
     }
 
+    /// Looks at the catalog between two changes.
+    pub async fn read<T: Send + 'static>(&self, look: impl FnOnce(&Catalog) -> T + Send + 'static) -> Result<T> {
+        self.ask(|reply| Command::Read(Box::new(move |catalog| drop(reply.send(look(catalog)))))).await
+    }
+
     /// Stops every subscription and closes every back end.
     pub async fn stop(&self) {
         let _ = self.ask(Command::Stop).await;
@@ -206,6 +212,7 @@ impl Reconciler {
             Command::CheckDeadLetterTopic { subscription, topic, reply } => {
                 let _ = reply.send(self.catalog.check_dead_letter_topic(&subscription, &topic).map_err(Error::from));
             }
+            Command::Read(look) => look(&self.catalog),
             Command::CatchUp(replies) => {
                 let caught_up = self.catch_up().await;
                 replies.into_iter().for_each(|reply| drop(reply.send(caught_up.clone())));

@@ -14,6 +14,7 @@ const LAYERS: &[&[&str]] = &[
     &["topic"],
     &["push", "history", "audit"],
     &["backends", "catch_up", "cloudevents", "config", "records", "handler", "outbox", "schema", "transport", "wire"],
+    &["signatures", "spans"],
     &["compute", "error", "memory", "server_id", "types"],
 ];
 

@@ -15,6 +15,7 @@ mod shared_store;
 mod status;
 mod topics;
 mod transport;
+mod webhooks;
 
 use std::time::Duration;
 

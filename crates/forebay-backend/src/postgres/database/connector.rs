@@ -4,7 +4,8 @@ use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use forebay_core::settings::PostgresParameters;
+use forebay_core::settings::{PostgresParameters, Secret};
+use parking_lot::Mutex;
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
 use tokio_postgres::config::{ChannelBinding, LoadBalanceHosts, SslMode, SslNegotiation, TargetSessionAttrs};
@@ -48,6 +49,8 @@ pub struct Connector {
     preferred: AtomicUsize,
     host_wait: Duration,
     tls: Tls,
+    /// From a reload, in place of the one that it started with.
+    pub new_password: Mutex<Option<Secret>>,
 }
 
 impl Connector {
@@ -61,7 +64,14 @@ impl Connector {
         let is_random = parameters.get("load_balance_hosts") == Some("random");
         let preferred = if is_random { fastrand::usize(..hosts.len()) } else { 0 };
         let host_wait = host_wait(parameters);
-        Ok(Self { names, hosts, preferred: preferred.into(), host_wait, tls: Tls::new(parameters)? })
+        Ok(Self {
+            names,
+            hosts,
+            preferred: preferred.into(),
+            host_wait,
+            tls: Tls::new(parameters)?,
+            new_password: Mutex::default(),
+        })
     }
 
     pub async fn connect(&self) -> Result<Connection> {
@@ -103,7 +113,12 @@ impl Connector {
             false => self.names.connecting(address, &error),
         };
         let modes = if host.is_socket { &[SslMode::Disable] } else { self.tls.modes };
-        let log_in = |mode| async move { host.config.clone().ssl_mode(mode).connect(self.tls.connector.clone()).await };
+        let mut config = host.config.clone();
+        if let Some(password) = &*self.new_password.lock() {
+            config.password(password.expose());
+        }
+        let config = &config;
+        let log_in = |mode| async move { config.clone().ssl_mode(mode).connect(self.tls.connector.clone()).await };
         let (client, socket) = match (log_in(modes[0]).await, modes.get(1)) {
             (Err(error), Some(&other))
                 if is_of_tls(&error) || error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION) =>

@@ -21,7 +21,7 @@ const FAILURE_STANDS: Duration = Duration::from_millis(250);
 const MIGRATION_WAIT: Duration = Duration::from_secs(8);
 
 pub struct Pool {
-    connector: Connector,
+    pub connector: Connector,
     idle: Mutex<Vec<Connection>>,
     /// Rises when every connection so far is suspect.
     generation: AtomicU64,

@@ -74,6 +74,10 @@ impl Database {
         Ok(Self { pool: Arc::new(Pool::new(Connector::new(parameters)?)), permits, reserved })
     }
 
+    pub fn set_password(&self, password: &forebay_core::settings::Secret) {
+        *self.pool.connector.new_password.lock() = Some(password.clone());
+    }
+
     /// The same database, through the reserved connections.
     pub fn reserved(&self) -> Self {
         Self { permits: self.reserved.clone(), ..self.clone() }

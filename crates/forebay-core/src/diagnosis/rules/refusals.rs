@@ -73,6 +73,11 @@ fn reason(trend: &RefusalTrend) -> Explanation {
             "Give the caller a token that has this scope, or add the scope to its token in the file.",
             Fault::Token,
         ),
+        (RefusalReason::Signature, _) => (
+            "Webhooks fail their source's verification",
+            "If they are the provider's, check the source's secrets and this server's clock, and that no proxy alters the body.",
+            Fault::Token,
+        ),
         (RefusalReason::Unknown, Party::Producer) => {
             ("The topic does not exist", "Correct the name at the producer, or create the topic.", Fault::Name)
         }

@@ -2,6 +2,7 @@
 
 pub mod consume;
 pub mod dead_letters;
+pub mod diff;
 pub mod findings;
 pub mod history;
 pub mod lab;
@@ -12,5 +13,6 @@ pub mod repairs;
 pub mod secrets;
 mod selection;
 mod shapes;
+pub mod sources;
 pub mod subscriptions;
 pub mod topics;

@@ -92,6 +92,7 @@ async fn publish_batch(call: Arc<Call>) -> Answer {
     let request = call.body.clone();
     let subject = Subject::new("topic", &call.name);
     let mut events = compute::run(subject, request.len(), move || read_batch(&request)).await?;
+    forebay::join_trace(&call.head.headers, &mut events);
     if let Some(last) = events.last_mut() {
         body::tie_to(&mut last.body, &call.body);
     }
@@ -100,7 +101,7 @@ async fn publish_batch(call: Arc<Call>) -> Answer {
 }
 
 /// Consumers would get the compressed bytes with nothing to say so.
-fn refuse_compression(headers: &HeaderMap) -> Result<(), Problem> {
+pub(super) fn refuse_compression(headers: &HeaderMap) -> Result<(), Problem> {
     match headers.get(CONTENT_ENCODING) {
         Some(encoding) if encoding != "identity" => Err(Problem::new(
             StatusCode::UNSUPPORTED_MEDIA_TYPE,

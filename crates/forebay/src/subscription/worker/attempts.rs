@@ -1,4 +1,4 @@
-//! Passes the tries that have ended to the history and the log.
+//! Passes the tries that have ended to the history, the log and their spans.
 
 use forebay_backend::clock;
 use forebay_core::dispatcher::EndedTry;
@@ -10,12 +10,11 @@ impl Worker {
     pub(super) fn record_ended_tries(&mut self) {
         self.dispatcher.set_clock_offset(clock::offset());
         let ended = self.dispatcher.poll_ended_tries();
-        if ended.len() == 0 {
-            return;
-        }
         let (name, logs_deliveries) = (&self.config.name, self.config.settings().log_deliveries);
         let ended = ended.inspect(|EndedTry { attempt, .. }| log(name, attempt, logs_deliveries));
+        let ended = ended.inspect(|ended| self.consumers.spans.end(ended));
         let recorded: Vec<Attempt> = ended.filter(|ended| ended.is_recorded).map(|ended| ended.attempt).collect();
+        self.consumers.spans.end_abandoned(&mut self.dispatcher);
         if !recorded.is_empty() {
             self.services.history.record_attempts(name, recorded);
         }

@@ -23,6 +23,7 @@ use super::Worker;
 use crate::error::Result;
 use crate::handler::AnyHandler;
 use crate::push::Target;
+use crate::spans::TrySpans;
 use crate::subscription::SubscriptionConfig;
 use crate::transport::{ConnectionLimit, Share};
 use crate::types::{Delivery, Receipt};
@@ -70,13 +71,21 @@ pub(super) struct Consumers {
     handlers: Vec<RegisteredHandler>,
     /// Handlers take turns.
     next_handler: usize,
+    /// Also those of pulls.
+    pub spans: TrySpans,
     /// These run on the worker's own task. Dropping them cuts the deliveries short.
     pub deliveries: FuturesUnordered<BoxFuture<'static, DeliveryResult>>,
 }
 
 impl Consumers {
     pub fn new(config: &SubscriptionConfig, health: TargetHealth, connections: &ConnectionLimit) -> Self {
-        let mut new = Self { pusher: None, handlers: Vec::new(), next_handler: 0, deliveries: FuturesUnordered::new() };
+        let mut new = Self {
+            pusher: None,
+            handlers: Vec::new(),
+            next_handler: 0,
+            spans: TrySpans::default(),
+            deliveries: FuturesUnordered::new(),
+        };
         new.pusher = target_of(config, connections).map(|target| Pusher { target, share: connections.share(health) });
         new
     }
@@ -150,7 +159,8 @@ impl Worker {
         Ok(())
     }
 
-    pub(super) fn deliveries(&self, outgoing: Vec<Outgoing>) -> Vec<Delivery> {
+    pub(super) fn deliveries(&mut self, mut outgoing: Vec<Outgoing>) -> Vec<Delivery> {
+        self.consumers.spans.start(&self.config.name, &mut outgoing, &mut self.dispatcher);
         let (subscription, logs) = (&*self.config.name, self.config.settings().log_deliveries);
         let delivery = |Outgoing { ack_id, topic, event, attempt, redelivered }| {
             if logs {
