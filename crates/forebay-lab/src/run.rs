@@ -128,6 +128,9 @@ pub(crate) fn run(plan: &CheckedScenario, seed: u64) -> Result<Outcome, LabError
         if plan.run.park_poison {
             park_poison(&mut world, &monitor);
         }
+        if plan.run.resume_disabled {
+            world.resume_if_disabled();
+        }
         surveys += 1;
     };
     let (ledger, duration_seconds) = (last.ledger, plan.run.duration.as_secs_f64());

@@ -288,7 +288,7 @@ fn advised(scenario: &Scenario, outcome: &Outcome) -> (Scenario, Vec<String>) {
     let mut next = scenario.clone();
     for finding in findings {
         let follow = |advice: &Advice| {
-            let (before, (section, key, value)) = (next.clone(), step(advice)?);
+            let (before, (section, key, value)) = (next.clone(), step(&finding.code, advice)?);
             let sentence =
                 change(&mut next, Setting::Key(section, key), |_| Some(value)).ok().filter(|_| next != before)?;
             Some(format!("{}: {} {sentence}", finding.code, finding.why))
@@ -301,11 +301,12 @@ fn advised(scenario: &Scenario, outcome: &Outcome) -> (Scenario, Vec<String>) {
     (next, Vec::new())
 }
 
-fn step(advice: &Advice) -> Option<(Section, &'static str, Value)> {
+fn step(code: &str, advice: &Advice) -> Option<(Section, &'static str, Value)> {
     Some(match advice {
         Advice::Subscription { key, value } => (Section::Subscription, key, value.clone()),
         Advice::Topic { key, value } => (Section::Topic, key, value.clone()),
         Advice::Park(_) => (Section::Run, "park_poison", true.into()),
+        Advice::Resume if code == "disabled" => (Section::Run, "resume_disabled", true.into()),
         Advice::FasterHandler(time) => {
             let time = Duration::from_micros(time.as_micros() as u64);
             (Section::Consumer, "handler_time", show_duration(time).into())

@@ -60,9 +60,10 @@ pub(crate) fn findings(outcome: &Outcome) -> String {
 /// A run may bear a real subscription's name, and its events' ids are made up. So none of its words may work if pasted.
 pub(crate) fn drop_real_commands(finding: &mut Finding) {
     finding.command = None;
-    let subject = finding.subject.clone();
+    let (subject, is_disabled) = (finding.subject.clone(), finding.code == "disabled");
     let harmless = |code: &str| match code.split(' ').collect::<Vec<_>>()[..] {
         ["forebay", "subscriptions", "park", ..] => "fix it".into(),
+        ["forebay", "subscriptions", "resume", ..] if is_disabled => "fix it".into(),
         ["forebay", "subscriptions", "resume", ..] => "resume".into(),
         ["forebay", "trace", ..] => "forebay trace TOPIC ID".into(),
         ref words @ ["forebay", ..] => {

@@ -47,6 +47,7 @@ pub struct Run {
     pub commit_time: Duration,
     pub paused: bool,
     pub park_poison: bool,
+    pub resume_disabled: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -106,6 +107,8 @@ pub const RUN: &[Key<Run>] = &[
         "The subscription is paused for the whole run."),
     key!("park_poison", park_poison, Flag, "false",
         "An operator parks each event that a `poison-event` finding names."),
+    key!("resume_disabled", resume_disabled, Flag, "false",
+        "An operator resumes a disabled subscription once no outage is going on."),
 ];
 
 #[rustfmt::skip]

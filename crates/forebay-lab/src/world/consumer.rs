@@ -163,7 +163,7 @@ impl<'a> Consumer<'a> {
         true
     }
 
-    fn is_down(&self, now: Timestamp) -> bool {
+    pub fn is_down(&self, now: Timestamp) -> bool {
         self.outages.iter().any(|outage| outage.contains(&now))
     }
 

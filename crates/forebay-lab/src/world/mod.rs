@@ -12,6 +12,7 @@ use forebay_core::dispatcher::{Admission, Control, Dispatcher, FeedId, Size, Top
 use forebay_core::event::EventId;
 use forebay_core::feed::Request;
 use forebay_core::settings::Mode;
+use forebay_core::stats::State;
 use forebay_core::time::Timestamp;
 use forebay_core::trim::event_cap;
 
@@ -171,6 +172,13 @@ impl<'a> World<'a> {
         self.dispatcher.locate(FEED, id, true, 0);
         self.act();
         while self.dispatcher.poll_located().is_some() {}
+    }
+
+    pub fn resume_if_disabled(&mut self) {
+        if self.dispatcher.state() == State::Disabled && !self.consumer.is_down(self.now) {
+            self.dispatcher.resume(self.now);
+            self.act();
+        }
     }
 
     /// How many events the consumer has been given, and how many it has acknowledged.

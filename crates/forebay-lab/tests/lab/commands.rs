@@ -113,3 +113,17 @@ fn a_filter_is_refused_rather_than_run_on_blank_events() {
     let error = try_say(Source::Toml("subscription = { filter = \"key == 'a'\" }".into()), &[]).err().unwrap();
     assert!(error.contains("subscription.filter"), "{error}");
 }
+
+#[test]
+fn an_outage_disables_an_endpoint_and_the_fix_resumes_it() {
+    let scenario = "producer = { rate = 20 }\nsubscription = { disable_after = '10s' }";
+    let commands = ["set retry_schedule to 5s,1m", "take the consumers down for 20s", "fix it"];
+    let disabled = say(scenario, &commands[..2]);
+    assert!(
+        codes(&disabled).contains(&"disabled") && disabled.outcome.ledger.lag > 4000,
+        "{:?}",
+        disabled.outcome.ledger
+    );
+    let resumed = say(scenario, &commands).outcome.ledger;
+    assert!(resumed.backlog() < 5 && resumed.dead == 0, "{resumed:?}");
+}
