@@ -10,6 +10,7 @@ pub mod clock;
 mod codec;
 pub mod embedded;
 mod error;
+mod grouped;
 mod history;
 #[cfg(feature = "kafka")]
 mod kafka;

@@ -6,16 +6,18 @@ use async_trait::async_trait;
 use forebay_core::diagnosis::{Hazard, TopicState};
 use forebay_core::dispatcher::Size;
 use forebay_core::event::{Event, EventId, NewEvent, Published};
-use forebay_core::feed::{Extent, InitialState, Request, Response, SeekTo};
+use forebay_core::feed::{Extent, InitialState, LogPosition, Request, Response, SeekTo, Seq};
+use forebay_core::feed_state::FeedState;
+use forebay_core::ledger::{Losses, Tally};
 pub use forebay_core::ownership::Peer;
 use forebay_core::repair::Repair;
 use forebay_core::settings::{Start, TopicSettings};
 use forebay_core::time::Timestamp;
 use tokio::sync::watch;
 
-use crate::Result;
 use crate::outbox::Outbox;
 use crate::repair::{Finished, LetterPage, LetterQuery, LetterReader, RepairStep};
+use crate::{Error, Result};
 
 /// A store or a broker. Building one never waits for the broker, and it reconnects unaided. No call on any of these
 /// traits waits without a limit: an unreachable broker gives [`crate::Error::Unavailable`] within ten seconds.
@@ -140,6 +142,67 @@ pub trait Topic: Send + Sync {
     /// Deletes the topic; its feeds have been closed. On the embedded store their backlogs are counted as lost
     /// (`trimmed`), their tallies and dead letters stay, and this handle still attaches them.
     async fn delete(&self) -> Result<()>;
+
+    /// The log's own extent, at a back end that [routes](forebay_core::capability::BackendKind::routes), as the next
+    /// three methods need too. Once its `revision` has risen the channel may have ended, and commits may have been
+    /// undone: ask for the channel again, and forget every position that was read before.
+    fn extent(&self) -> Option<watch::Receiver<Extent>> {
+        None
+    }
+
+    /// Up to `max` events from `from` on, as far as [`Self::extent`] reaches, and within a limit of bytes.
+    async fn read(&self, _from: LogPosition, _max: usize) -> Result<LogSlice> {
+        Err(cannot_route())
+    }
+
+    /// For each subscription, its feed on this topic as last committed, if it has one.
+    async fn stored_feeds(&self, _subscriptions: &[&str]) -> Result<Vec<Option<StoredFeed>>> {
+        Err(cannot_route())
+    }
+
+    /// Moves feeds that are not attached past events that are not for them, which count as filtered. It leaves a feed
+    /// alone unless its lease holds and its cursor is in `from..to.seq`. An attachment of one that it moves is fenced.
+    async fn pass_over(&self, _feeds: Vec<PassOver>) -> Result<()> {
+        Err(cannot_route())
+    }
+}
+
+fn cannot_route() -> Error {
+    Error::Unsupported("only the embedded store and PostgreSQL route events".into())
+}
+
+/// Consecutive events of a log.
+#[derive(Clone, Debug, Default)]
+pub struct LogSlice {
+    /// Before the first. It is later than was asked for if the log has been trimmed.
+    pub start: LogPosition,
+    pub events: Vec<Arc<Event>>,
+}
+
+/// What can be said of a feed without attaching it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct StoredFeed {
+    pub cursor: LogPosition,
+    pub tally: Tally,
+    pub losses: Losses,
+    /// Something is open, shelved or under repair, or the feed is sealed.
+    pub needs_worker: bool,
+}
+
+impl StoredFeed {
+    pub(crate) fn new(state: &FeedState, losses: Losses, is_sealed_or_under_repair: bool) -> Self {
+        let needs_worker = is_sealed_or_under_repair || state.has_open() || state.shelved.events > 0;
+        Self { cursor: state.cursor, tally: state.tally, losses, needs_worker }
+    }
+}
+
+/// No event from `from` up to `to` is for this subscription.
+#[derive(Clone)]
+pub struct PassOver {
+    pub subscription: Arc<str>,
+    pub lease: Option<Arc<dyn Lease>>,
+    pub from: Seq,
+    pub to: LogPosition,
 }
 
 #[derive(Clone)]
@@ -152,6 +215,9 @@ pub struct FeedSpec {
     /// letters, but its extent ends where the log ended when it was first attached so. Attached unsealed again, it
     /// goes on from where it is, counting what was trimmed meanwhile as lost.
     pub sealed: bool,
+    /// Every request of this attachment has a [`Route`](forebay_core::feed::Route). Attaching then reads nothing of
+    /// the log, and writes nothing unless events were left open.
+    pub is_routed: bool,
     /// On a shared back end, this server's lease on the subscription. Nothing is settled once it has lapsed.
     pub lease: Option<Arc<dyn Lease>>,
 }

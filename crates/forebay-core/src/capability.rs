@@ -178,6 +178,14 @@ impl BackendKind {
         }
     }
 
+    /// Whether its feeds can be [routed](crate::feed::Route), so that a `match` is looked up once for all of them.
+    pub fn routes(self) -> bool {
+        match self {
+            Embedded | Postgres => true,
+            Redis | RabbitMq | Kafka => false,
+        }
+    }
+
     /// Whether it records each event that ends other than acknowledged or filtered.
     pub fn records_dispositions(self) -> bool {
         match self {

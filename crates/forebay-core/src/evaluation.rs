@@ -7,7 +7,9 @@ use crate::event::Event;
 use crate::feed::{Lane, Response};
 use crate::filter::Filter;
 use crate::json::Document;
+use crate::matching::Match;
 use crate::order::{OrderBy, lane_of, value_at};
+use crate::settings::SubscriptionSettings;
 
 /// Findings quote the value that names a lane.
 pub(crate) const SHOWN_VALUE_CHARS_MAX: usize = 200;
@@ -16,6 +18,8 @@ pub(crate) const SHOWN_VALUE_CHARS_MAX: usize = 200;
 #[derive(Clone, Debug)]
 pub struct Evaluator {
     topic: Arc<str>,
+    /// The dispatcher applies it. Here it only keeps the expressions from the events that it rejects.
+    matching: Option<Match>,
     filter: Option<Filter>,
     order_path: Option<Vec<String>>,
 }
@@ -35,11 +39,13 @@ impl Evaluation {
 
 impl Evaluator {
     /// `None` if there is nothing to evaluate.
-    pub fn new(topic: &Arc<str>, filter: Option<&Filter>, order_by: &OrderBy) -> Option<Self> {
+    pub fn new(topic: &Arc<str>, settings: &SubscriptionSettings) -> Option<Self> {
+        let SubscriptionSettings { matching, filter, order_by, .. } = settings;
         let order_path = if let OrderBy::Data(path) = order_by { Some(path.clone()) } else { None };
         (filter.is_some() || order_path.is_some()).then(|| Self {
             topic: topic.clone(),
-            filter: filter.cloned(),
+            matching: matching.clone(),
+            filter: filter.clone(),
             order_path,
         })
     }
@@ -53,12 +59,22 @@ impl Evaluator {
         self.order_path.is_some() || self.filter.as_ref().is_some_and(Filter::reads_data)
     }
 
+    /// The result for an event that `match` rejects, which takes no work.
+    pub fn unmatched(&self, event: &Event) -> Option<Evaluation> {
+        let rejects = self.matching.as_ref().is_some_and(|rule| !rule.accepts(event));
+        rejects.then_some(Evaluation { accepted: Ok(false), order: None })
+    }
+
     pub fn evaluate(&self, event: &Event) -> Evaluation {
+        if let Some(rejection) = self.unmatched(event) {
+            return rejection;
+        }
         let data = self.reads_data().then(|| Document::parse(&event.body));
         self.evaluate_within(event, data.as_ref(), u64::MAX).expect("a filter's own limit is lower")
     }
 
-    /// `data` is the parsed body, if [`Self::reads_data`]. `None` if the filter needs more than `steps`.
+    /// For an event that is not [`Self::unmatched`]. `data` is the parsed body, if [`Self::reads_data`]. `None` if the
+    /// filter needs more than `steps`.
     pub fn evaluate_within(
         &self,
         event: &Event,

@@ -10,6 +10,9 @@
 //! in the same commit, that all other events read by earlier requests are open. A request without changes records
 //! nothing. After an error the feed cannot be used any more, and is attached afresh.
 //!
+//! Two things may be counted as `filtered` before they are stored, since a crash only has them counted again: what a
+//! [`Route`] passes over, and the rejections of a request that [may be deferred](Request::may_defer).
+//!
 //! The times in rows, reads and statuses are [steady time](crate::clock). Those of events, dead letters and losses are
 //! wall time.
 
@@ -216,6 +219,8 @@ pub struct FeedStatus {
     pub next_timer: Option<Timestamp>,
     /// Rows that the back end added by itself since the last status: on attaching all rows, and later redriven ones.
     pub added: Unfinished,
+    /// The tally counts rejections that are not stored yet: see [`Request::may_defer`].
+    pub has_deferred: bool,
 }
 
 /// What a dispatcher learns on attaching. No event is open: those that were are on the shelf, or back in the log.
@@ -289,6 +294,40 @@ pub struct LaneRead {
     pub max: usize,
 }
 
+/// Says that from the feed's cursor up to `through`, only the events at `matches` are for it.
+///
+/// A read of the log returns just those, and moves the cursor to the next one that it does not return, or else to
+/// `through`, even if it asks for none. What it passes over counts as `filtered` at once, and is never read.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Route {
+    /// The position before each event, in order. Those behind the cursor are ignored.
+    pub matches: Vec<LogPosition>,
+    pub through: LogPosition,
+    /// What lies before the first unread match is stored now, and not only with the next commit.
+    pub must_store: bool,
+}
+
+impl Route {
+    /// Leaves the part that lies from `cursor` to `end`.
+    pub fn narrow(&mut self, cursor: LogPosition, end: LogPosition) {
+        let through = if self.through.seq > end.seq { end } else { self.through };
+        self.through = if through.seq > cursor.seq { through } else { cursor };
+        let mut unread = cursor.seq..self.through.seq;
+        self.matches.retain(|next| {
+            let is_unread = unread.contains(&next.seq);
+            if is_unread {
+                unread.start = next.seq + 1;
+            }
+            is_unread
+        });
+    }
+
+    /// The matches that a read of `max` events needs: one more, for its time.
+    pub fn seqs_to_read(&self, max: usize) -> Vec<Seq> {
+        self.matches.iter().take(max.saturating_add(1)).map(|position| position.seq).collect()
+    }
+}
+
 /// What to read once the changes are durable. A count of 0 asks for nothing.
 #[derive(Clone, Debug, Default)]
 pub struct Reads {
@@ -306,6 +345,8 @@ pub struct Reads {
     pub find: Vec<EventId>,
     /// The highest rank given out. With it, the response's log starts with the copies that are waiting, ranked after it.
     pub copies_after: Option<Rank>,
+    /// Added on the way to the back end, by whoever routes the feed.
+    pub route: Option<Box<Route>>,
 }
 
 impl Reads {
@@ -330,6 +371,9 @@ pub struct Request {
     /// What the driver publishes before the back end sees the request.
     pub forwards: Vec<Forward>,
     pub reads: Reads,
+    /// If its changes only finish open events as filtered, the back end may count them and write nothing. It stores
+    /// them with its next commit, or at the next request without this.
+    pub may_defer: bool,
 }
 
 impl Request {

@@ -15,7 +15,7 @@ use std::ops::Range;
 use rangemap::{RangeMap, RangeSet};
 
 use crate::event::Event;
-use crate::feed::{Change, DeadLetter, EventRef, LogPosition, Rank, Row, Seq, Unfinished};
+use crate::feed::{Change, DeadLetter, EventRef, LogPosition, Rank, Route, Row, Seq, Unfinished};
 use crate::ledger::{Disposition, Tally};
 use crate::time::Timestamp;
 
@@ -86,6 +86,35 @@ impl FeedState {
     pub fn read_to(&mut self, cursor: LogPosition) {
         self.open.insert(self.cursor.seq..cursor.seq);
         self.cursor = cursor;
+    }
+
+    /// Opens the first `events` matches of a [narrowed](Route::narrow) route, and moves the cursor on to the next. The
+    /// other events that it passes count as filtered.
+    pub fn read_routed(&mut self, route: &Route, events: usize) -> Result<(), BadChange> {
+        let (read, unread) = route.matches.split_at(events);
+        read.iter().for_each(|position| self.open.insert(position.seq..position.seq + 1));
+        let from = std::mem::replace(&mut self.cursor, *unread.first().unwrap_or(&route.through));
+        self.count(Disposition::Filtered, self.cursor.seq - from.seq - events as u64)
+    }
+
+    /// Before a seek to `target`, follows the route that far, so that only its matches are left to be skipped.
+    pub fn follow(&mut self, mut route: Route, target: LogPosition) -> Result<(), BadChange> {
+        route.narrow(self.cursor, target);
+        self.read_routed(&route, route.matches.len())
+    }
+
+    /// Moves a feed that is not attached past events that are not for it, if its cursor is in `from..to.seq`. Says
+    /// whether it did.
+    pub fn pass_over(&mut self, from: Seq, to: LogPosition) -> Result<bool, BadChange> {
+        let applies = (from..to.seq).contains(&self.cursor.seq);
+        if applies {
+            self.read_routed(&Route { through: to, ..Route::default() }, 0)?;
+        }
+        Ok(applies)
+    }
+
+    pub fn has_open(&self) -> bool {
+        !self.open.is_empty() || !self.open_copies.is_empty()
     }
 
     /// Applies a request's changes in order. `deleted` are the rows that the shelf had at [`ranks_named`].

@@ -82,12 +82,14 @@ impl Tally {
 
     /// Panics unless `after` can follow from this tally by a commit that finished the events counted in `committed`.
     ///
-    /// Only the dispatcher acks and filters, so those counts move exactly. A back end may skip and lose more by itself.
+    /// Only the dispatcher acks and filters, so those counts move exactly, but for the events that a route `passed`
+    /// over. A back end may skip and lose more by itself.
     /// A redrive lowers `dead`, and a letter that its dead-letter topic refuses is kept in place of being discarded, so
     /// of those two counts only this is known: `discarded` never falls.
-    pub(crate) fn assert_commit(&self, committed: &Self, after: &Self) {
+    pub(crate) fn assert_commit(&self, committed: &Self, passed: u64, after: &Self) {
+        let filtered = self.filtered + committed.filtered;
         let holds = after.acked == self.acked + committed.acked
-            && after.filtered == self.filtered + committed.filtered
+            && (filtered..=filtered.saturating_add(passed)).contains(&after.filtered)
             && after.skipped >= self.skipped + committed.skipped
             && after.lost >= self.lost + committed.lost
             && after.discarded >= self.discarded;

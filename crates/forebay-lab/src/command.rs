@@ -183,7 +183,7 @@ fn setting(words: &[&str]) -> Result<Setting, String> {
         || Section::ALL.into_iter().flat_map(|section| section.keys().into_iter().map(move |key| (section, key)));
     match keys().find(|(_, key)| *key == name) {
         _ if name == "consumers" => Ok(Setting::Consumers),
-        Some((_, key @ ("topics" | "target" | "filter"))) => Err(format!("{key} cannot be set by a command")),
+        Some((_, key @ ("topics" | "target" | "match" | "filter"))) => Err(format!("{key} cannot be set by a command")),
         Some((section, key)) => Ok(Setting::Key(section, key)),
         None => Err(unknown("setting", name, keys().map(|(_, key)| key).chain(["consumers"]))),
     }

@@ -8,13 +8,14 @@ use std::time::Duration;
 use forebay_core::event::{Event, NewEvent};
 use forebay_core::feed::{
     Batch, Change, DeadLetter, Entry, Extent, FeedStatus, Found, InitialState, Lane, LogPosition, Rank, Reads, Request,
-    Response, Row, Seq, Unfinished,
+    Response, Route, Row, Seq, Unfinished,
 };
 use forebay_core::feed_state::{FeedState, ranks_named};
 use forebay_core::ledger::{Disposition, Losses};
 use forebay_core::order::partition_of;
 use forebay_core::time::Timestamp;
 use forebay_core::trim::{TrimBounds, trim_point};
+use forebay_core::unstored::{Caps, Unstored};
 
 /// A real back end returns an error where the simulation stops.
 const VALID: &str = "the dispatcher's changes fit the feed's state";
@@ -67,7 +68,7 @@ impl Log {
         self.events.get(seq.checked_sub(self.first())? as usize).map(|(event, _)| event)
     }
 
-    fn position(&self, seq: Seq) -> LogPosition {
+    pub fn position(&self, seq: Seq) -> LogPosition {
         self.events.get((seq - self.first()) as usize).map_or(self.end, |(_, bytes)| LogPosition { seq, bytes: *bytes })
     }
 
@@ -91,8 +92,13 @@ impl Log {
 #[derive(Clone, Debug, Default)]
 pub struct Feed {
     state: FeedState,
-    /// Where the cursor was at the last commit. A restart forgets the reads since.
-    committed_cursor: LogPosition,
+    /// The state at the last commit. A restart forgets what was read, passed over and deferred since.
+    committed: FeedState,
+    unstored: Unstored,
+    /// Whether it takes up [`Request::may_defer`], as the embedded store and PostgreSQL do.
+    pub defers: bool,
+    /// How many requests it has committed.
+    pub commits: u64,
     rows: BTreeMap<Rank, Row>,
     by_lane: BTreeSet<(Lane, Rank)>,
     by_age: BTreeSet<(Timestamp, Rank)>,
@@ -109,26 +115,26 @@ impl Feed {
     /// A feed whose first event will be `start`.
     pub fn new(start: Seq) -> Self {
         let cursor = LogPosition { seq: start, bytes: 0 };
-        Self { state: FeedState::new(cursor), committed_cursor: cursor, ..Self::default() }
+        Self { state: FeedState::new(cursor), committed: FeedState::new(cursor), ..Self::default() }
     }
 
     /// Attaches the feed, as after a restart.
     pub fn attach(&mut self, log: &Log) -> InitialState {
-        self.state.open.remove(self.committed_cursor.seq..Seq::MAX);
-        self.state.cursor = self.committed_cursor;
+        self.state = self.committed.clone();
         for seq in self.state.open.clone().into_iter().flatten() {
             let event = log.get(seq).expect("an open event is never trimmed");
             let row = self.state.shelve_open(seq, event).expect(VALID);
             self.insert(row);
         }
+        self.save();
         self.added = self.state.shelved;
         let last_rank = self.rows.values().rev().find(|row| !row.timer).map(|row| row.rank);
         InitialState { status: self.status(log, true), extent: log.extent(), last_rank }
     }
 
-    pub fn exchange(&mut self, log: &Log, request: Request) -> Response {
-        if !request.changes.is_empty() {
-            self.committed_cursor = self.state.cursor;
+    pub fn exchange(&mut self, log: &Log, mut request: Request) -> Response {
+        request.may_defer &= self.defers;
+        if self.unstored.begin(&mut self.state, &mut request, log.end, Caps::default).expect(VALID) {
             self.commit(&request.changes);
         }
         let has_losses = !request.losses.is_empty();
@@ -146,7 +152,7 @@ impl Feed {
         let row = |(_, rank): &(Timestamp, Rank)| self.rows[rank].clone();
         let timers = self.timers.iter().take(reads.timers).take_while(|(due, _)| *due <= reads.timers_until);
         let (timers, oldest) = (timers.map(row).collect(), self.by_age.iter().take(reads.oldest).map(row).collect());
-        let read = self.read_log(log, reads.log, budget);
+        let read = self.read_log(log, reads.route.as_deref(), reads.log, budget);
         let found = reads.find.iter().map(|id| self.find(log, id)).collect();
         Response { status: self.status(log, has_losses), log: read, queue, lanes, timers, oldest, found }
     }
@@ -158,8 +164,9 @@ impl Feed {
         let left = self.rows.values().filter(|row| row.seq < seq || row.copy.is_some()).count() as u64;
         let passed = self.state.restart_at(log.position(seq)).into_iter().map(|seqs| seqs.end - seqs.start);
         self.state.count(Disposition::Skipped, left + passed.sum::<u64>()).expect(VALID);
-        let Self { state, losses, dead, copies_made, .. } = std::mem::take(self);
-        *self = Self { committed_cursor: state.cursor, state, losses, dead, copies_made, ..Self::default() };
+        let Self { state, losses, dead, copies_made, defers, commits, .. } = std::mem::take(self);
+        *self = Self { state, losses, dead, copies_made, defers, commits, ..Self::default() };
+        self.save();
     }
 
     /// Returns every dead letter to the backlog, and says how many.
@@ -167,6 +174,7 @@ impl Feed {
         let count = self.dead.len() as u64;
         for (seq, letter) in std::mem::take(&mut self.dead) {
             self.copies_made += 1;
+            self.committed.redrive(seq, self.copies_made, &letter.event, now).expect(VALID);
             let row = self.state.redrive(seq, self.copies_made, &letter.event, now).expect(VALID);
             self.copies.insert(self.copies_made, letter.event);
             self.added.add(&row);
@@ -181,7 +189,7 @@ impl Feed {
 
     /// The log must keep everything from here on.
     pub fn unfinished_from(&self) -> Seq {
-        self.state.first_needed(self.by_seq.first().map(|(seq, _)| *seq)).min(self.committed_cursor.seq)
+        self.committed.first_needed(self.by_seq.first().map(|(seq, _)| *seq))
     }
 
     fn commit(&mut self, changes: &[Change]) {
@@ -190,6 +198,12 @@ impl Feed {
         writes.rows.into_iter().for_each(|row| self.insert(row.into_owned()));
         writes.unused_copies.iter().for_each(|copy| _ = self.copies.remove(copy));
         self.dead.extend(writes.dead_letters.into_iter().map(|(seq, letter)| (seq, letter.clone())));
+        self.commits += 1;
+        self.save();
+    }
+
+    fn save(&mut self) {
+        (self.committed, self.unstored) = (self.state.clone(), Unstored::new(&self.state, false));
     }
 
     fn insert(&mut self, row: Row) {
@@ -234,15 +248,22 @@ impl Feed {
         Batch { entries, complete: true }
     }
 
-    fn read_log(&mut self, log: &Log, max: usize, mut budget: u64) -> Vec<Entry> {
-        let (mut entries, mut seq) = (Vec::new(), self.state.cursor.seq);
-        while let Some(event) = log.get(seq).filter(|_| entries.len() < max && budget > 0) {
+    fn read_log(&mut self, log: &Log, route: Option<&Route>, max: usize, mut budget: u64) -> Vec<Entry> {
+        let (mut entries, from) = (Vec::new(), self.state.cursor.seq);
+        let seq_at = |index: usize| match route {
+            Some(route) => route.matches.get(index).map(|position| position.seq),
+            None => Some(from + index as u64),
+        };
+        while let Some(seq) = seq_at(entries.len()).filter(|_| entries.len() < max && budget > 0)
+            && let Some(event) = log.get(seq)
+        {
             budget = budget.saturating_sub(event.size());
             entries.push(Entry { row: Row::fresh(seq, event), event: event.clone() });
-            seq += 1;
         }
-        if !entries.is_empty() {
-            self.state.read_to(log.position(seq));
+        if let Some(route) = route {
+            self.state.read_routed(route, entries.len()).expect(VALID);
+        } else if !entries.is_empty() {
+            self.state.read_to(log.position(from + entries.len() as u64));
         }
         entries
     }
@@ -273,6 +294,7 @@ impl Feed {
             oldest_shelved: self.by_age.first().map(|(since, _)| *since),
             next_timer: self.timers.first().map(|(due, _)| *due),
             added: std::mem::take(&mut self.added),
+            has_deferred: self.unstored.has_rejections(),
         }
     }
 }

@@ -92,6 +92,7 @@ pub use forebay_core::history::{
     Note, NoteKind, Point, Sequel, Timeline,
 };
 pub use forebay_core::ledger::{Ledger, Loss, LossReason};
+pub use forebay_core::matching::Match;
 pub use forebay_core::networks::TargetNetworks;
 pub use forebay_core::repair::{ErrorGroup, RepairKind, RepairStatus, Selection};
 pub use forebay_core::retry::{Backoff, DeadLetterPolicy, RetryPolicy};

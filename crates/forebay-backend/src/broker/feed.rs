@@ -131,6 +131,7 @@ impl BrokerFeed {
             tally: totals.tally,
             losses: has_new_losses.then(|| self.reported.insert(totals.losses.clone()).clone()),
             cursor: self.cursor,
+            has_deferred: false,
             oldest_unread: lag.oldest.filter(|_| lag.waiting > 0).map(|stamp| clock::snapshot().steady_time_of(stamp)),
             oldest_shelved: unacked.earliest.shelved,
             next_timer: unacked.earliest.timer,

@@ -5,20 +5,22 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use forebay_core::event::EventId;
 use forebay_core::feed::{
-    Change, Entry, Extent, FeedStatus, InitialState, LogPosition, Rank, Reads, Request, Response, Row, SeekTo,
-    Unfinished,
+    Change, Entry, Extent, FeedStatus, InitialState, LogPosition, Rank, Reads, Request, Response, Route, Row, SeekTo,
+    Seq, Unfinished,
 };
 use forebay_core::ledger::Loss;
 use forebay_core::repair::Repair;
 use forebay_core::time::Timestamp;
+use forebay_core::unstored::{Caps, Unstored};
 use rusqlite::Connection;
 use tokio::sync::watch;
 
 use super::feed_tables::record::{FeedRecord, Seal};
 use super::feed_tables::{changes, dead_letters, position, reads, repairs};
-use super::log::{Log, LogRead};
+use super::log::{Log, LogRead, LogSettings};
 use super::open_store::OpenStore;
 use super::writer::{JobCost, Transaction};
+use crate::grouped::{Call, Grouped};
 use crate::shelf::Shelf;
 use crate::{Attached, Error, Feed, FeedSpec, Finished, LetterPage, LetterQuery, LetterReader, RepairStep, Result};
 
@@ -27,6 +29,9 @@ struct EmbeddedFeed {
     log: Arc<Log>,
     /// Ahead of the stored record by the reads of the log since the last commit.
     record: FeedRecord,
+    unstored: Unstored,
+    /// That of the last request, for a seek.
+    route: Option<Box<Route>>,
     /// The log's own, unless the feed is sealed.
     extent: watch::Sender<Extent>,
     /// When the event at the cursor was published, where that is known.
@@ -40,13 +45,59 @@ struct EmbeddedFeed {
     alive: bool,
 }
 
-pub async fn attach(store: Arc<OpenStore>, log: Arc<Log>, spec: FeedSpec) -> Result<Attached> {
-    let job_log = Arc::clone(&log);
+/// What an attachment starts from: the highest rank on the shelf, the repairs and the record.
+type Loaded = (Option<Rank>, Arc<[Repair]>, FeedRecord);
+
+fn load_with(db: &Connection, record: FeedRecord) -> Result<Loaded> {
+    let last_rank = if record.earliest.shelved.is_some() { record.shelf(db).last_rank()? } else { None };
+    Ok((last_rank, repairs::load(db, &record)?, record))
+}
+
+/// Loads a feed that can be attached without a write. Its first commit fails if another has come between.
+pub struct LoadAsStored {
+    store: Arc<OpenStore>,
+    log: Arc<Log>,
+    subscription: String,
+}
+
+impl Call for LoadAsStored {
+    type Output = Result<Option<Loaded>>;
+
+    async fn run(calls: Vec<Self>) -> Result<Vec<Self::Output>> {
+        let store = Arc::clone(&calls[0].store);
+        let wanted = Vec::from_iter(calls.into_iter().map(|call| (call.log, call.subscription)));
+        let load = |db: &Connection, log: &Log, subscription: &str| -> Self::Output {
+            let found = FeedRecord::load(db, log, subscription)?;
+            let Some(mut record) = found.filter(|it| it.seal.is_none() && !it.state.has_open()) else {
+                return Ok(None);
+            };
+            record.measure_shelf(db)?;
+            load_with(db, record).map(Some)
+        };
+        store.readers.read(move |db, _| Ok(wanted.iter().map(|(log, name)| load(db, log, name)).collect())).await
+    }
+}
+
+pub async fn attach(
+    store: Arc<OpenStore>,
+    log: Arc<Log>,
+    loads: &Grouped<LoadAsStored>,
+    spec: FeedSpec,
+) -> Result<Attached> {
+    let (is_routed, job_log, mut as_stored) = (spec.is_routed, Arc::clone(&log), None);
+    if is_routed && !spec.sealed {
+        store.check_usable()?;
+        let load = LoadAsStored { store: store.clone(), log: log.clone(), subscription: spec.subscription.clone() };
+        as_stored = loads.call(load).await?.inspect_err(|error| store.shared.report_error(error))?;
+    }
     let attach = move |transaction: &mut Transaction<'_>| {
         let record = position::attach(transaction, &job_log, &spec)?;
-        Ok((record.shelf(transaction.db).last_rank()?, repairs::load(transaction.db, &record)?, record))
+        load_with(transaction.db, record)
     };
-    let (last_rank, repairs, record) = store.writer.write(JobCost::SYNCED, attach).await?;
+    let (last_rank, repairs, record) = match as_stored {
+        Some(loaded) => loaded,
+        None => store.writer.write(JobCost::SYNCED, attach).await?,
+    };
     let extent = match record.seal {
         Some(Seal { end, last_delayed }) => {
             watch::Sender::new(Extent { end, readable: end.seq, last_delayed, ..Extent::default() })
@@ -58,6 +109,8 @@ pub async fn attach(store: Arc<OpenStore>, log: Arc<Log>, spec: FeedSpec) -> Res
     let mut feed = EmbeddedFeed {
         store,
         log,
+        unstored: Unstored::new(&record.state, is_routed),
+        route: None,
         record,
         extent,
         oldest_unread: None,
@@ -67,7 +120,9 @@ pub async fn attach(store: Arc<OpenStore>, log: Arc<Log>, spec: FeedSpec) -> Res
         losses_unreported: true,
         alive: true,
     };
-    feed.read_log(0).await?;
+    if !is_routed {
+        feed.read_log(0).await?;
+    }
     let mut initial = InitialState { status: feed.status(), extent: initial_extent, last_rank };
     initial.status.shift(-feed.store.shared.clock.ahead);
     Ok(Attached { feed: Box::new(feed), initial, extent: receiver })
@@ -85,16 +140,15 @@ impl EmbeddedFeed {
         bytes: usize,
         work: impl Fn(&Connection, &mut FeedRecord) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let before = self.record.clone();
+        let (before, log) = (self.record.clone(), Arc::clone(&self.log));
         let update = move |transaction: &mut Transaction<'_>| {
             let mut record = before.clone();
             let output = work(transaction.db, &mut record)?;
-            record.save(transaction.db)?;
+            record.save(transaction, &log)?;
             Ok((record, output))
         };
         let output;
         (self.record, output) = self.store.writer.write(JobCost { sync: true, bytes }, update).await?;
-        self.log.count_change();
         Ok(output)
     }
 
@@ -111,25 +165,25 @@ impl EmbeddedFeed {
         }
         // No further than the extent, so that a dispatcher never finds its cursor beyond the end.
         let (cursor, end) = (self.record.state.cursor, self.extent.borrow().readable);
-        let mut log_read = LogRead::new(cursor.seq..end, max, Reads::BYTES_MAX);
-        let shared = &self.store.shared;
-        log_read.fill_from_cache(&self.log, &shared.cache).inspect_err(|error| shared.report_error(error))?;
-        if !log_read.is_complete() {
-            let log = Arc::clone(&self.log);
-            let fill = self.store.readers.read(move |db, shared| {
-                log_read.fill(&mut log.snapshot(db, &shared.cache)?)?;
-                Ok(log_read)
-            });
-            log_read = fill.await?;
-        }
-        self.record.state.read_to(LogPosition { seq: log_read.next, bytes: cursor.bytes + log_read.bytes });
-        self.oldest_unread = log_read.next_at;
+        let read = self.store.fill(&self.log, LogRead::new(cursor.seq..end, max, Reads::BYTES_MAX)).await?;
+        self.record.state.read_to(LogPosition { seq: read.next, bytes: cursor.bytes + read.bytes });
+        Ok(self.take_read(cursor.seq.., read))
+    }
+
+    async fn read_routed(&mut self, route: &Route, max: usize) -> Result<Vec<Entry>> {
+        let read = self.store.fill(&self.log, LogRead::of(route.seqs_to_read(max), max, Reads::BYTES_MAX)).await?;
+        self.record.state.read_routed(route, read.events.len())?;
+        Ok(self.take_read(route.matches.iter().map(|position| position.seq), read))
+    }
+
+    fn take_read(&mut self, seqs: impl Iterator<Item = Seq>, read: LogRead) -> Vec<Entry> {
+        self.oldest_unread = read.next_at;
         let entry = |((seq, event), offset): ((_, Arc<_>), _)| {
             let mut row = Row::fresh(seq, &event);
             row.shift(offset);
             Entry { row, event }
         };
-        Ok((cursor.seq..).zip(log_read.events).zip(log_read.offsets).map(entry).collect())
+        seqs.zip(read.events).zip(read.offsets).map(entry).collect()
     }
 
     async fn read_shelf(&mut self, reads: Reads) -> Result<Response> {
@@ -153,6 +207,7 @@ impl EmbeddedFeed {
             oldest_shelved: self.record.earliest.shelved,
             next_timer: self.record.earliest.timer,
             added: std::mem::take(&mut self.added),
+            has_deferred: self.unstored.has_rejections(),
         }
     }
 
@@ -165,9 +220,10 @@ impl EmbeddedFeed {
 
     async fn move_to(&mut self, to: SeekTo, is_back: bool) -> Result<()> {
         self.begin()?;
-        let (log, record) = (Arc::clone(&self.log), self.record.clone());
-        let seek =
-            move |transaction: &mut Transaction<'_>| position::seek(transaction, &log, record.clone(), &to, is_back);
+        let (log, record, route) = (Arc::clone(&self.log), self.record.clone(), self.route.clone());
+        let seek = move |transaction: &mut Transaction<'_>| {
+            position::seek(transaction, &log, record.clone(), &to, is_back, route.as_deref())
+        };
         let outcome = self.store.writer.write(JobCost::SYNCED, seek).await?;
         self.alive = outcome.is_err();
         outcome
@@ -197,12 +253,23 @@ impl Feed for EmbeddedFeed {
         self.begin()?;
         let ahead = self.store.shared.clock.ahead;
         request.shift(ahead);
-        let Request { changes, losses, reads, .. } = request;
-        if !changes.is_empty() || !losses.is_empty() {
+        let end = self.extent.borrow().end;
+        let caps = || {
+            let LogSettings { max_events, max_bytes, .. } = self.log.settings();
+            Caps { max_events, max_bytes, end: self.log.head().end }
+        };
+        let must_commit = self.unstored.begin(&mut self.record.state, &mut request, end, caps)?;
+        let Request { changes, losses, mut reads, .. } = request;
+        if must_commit {
             self.commit(changes, losses).await?;
         }
         let copies = self.hand_over_copies(reads.copies_after);
-        let mut log = self.read_log(reads.log).await?;
+        let route = reads.route.take();
+        let mut log = match &route {
+            Some(route) => self.read_routed(route, reads.log).await?,
+            None => self.read_log(reads.log).await?,
+        };
+        self.route = route;
         log.splice(..0, copies);
         let from_shelf = self.read_shelf(reads).await?;
         self.alive = true;

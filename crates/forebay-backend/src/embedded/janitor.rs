@@ -13,7 +13,6 @@ use forebay_core::trim::{TrimBounds, trim_point};
 use rusqlite::{Connection, OptionalExtension};
 
 use super::checkpoint;
-use super::feed_tables::{dispositions, record};
 use super::job_queue::COMMIT_BYTES_MAX;
 use super::log::key_index::{self, KeyRun};
 use super::log::{Head, Log, LogSettings};
@@ -98,10 +97,9 @@ impl Janitor {
             }
             // Since the point was found, a subscription may have been created, or moved back by a seek.
             if let Some(point) = point
-                && record::first_needed(db, &log)?.is_none_or(|needed| point <= needed)
+                && staged.first_needed().is_none_or(|needed| point <= needed)
             {
                 staged.trim_to(point)?;
-                dispositions::delete_before(db, &log, point)?;
             }
             if staged.head.unswept {
                 staged.sweep(bytes)?;
@@ -161,7 +159,7 @@ impl Janitor {
         let point = trim_point(TrimBounds {
             past_retention: deadline.map_or(Ok(first.seq), |deadline| reader.first_stored_from(deadline))?,
             over_caps: max_bytes.map_or(Ok(first.seq), |max| reader.first_within(max))?.max(over_events),
-            finished: record::first_needed(&snapshot, log)?,
+            finished: log.first_needed(),
         });
         if point <= first.seq {
             self.untrimmable.insert(log.id, situation);

@@ -13,6 +13,7 @@ use super::directory::Directory;
 use super::disk_space::DiskSpace;
 use super::feed_tables::record;
 use super::janitor::Janitor;
+use super::log::{Log, LogRead};
 use super::readers::Readers;
 use super::shared::{Shared, closed};
 use super::store_clock::StoreClock;
@@ -91,6 +92,16 @@ impl OpenStore {
 
     pub fn check_usable(&self) -> Result<()> {
         if self.writer.is_stopped() { Err(closed()) } else { self.shared.check_not_halted() }
+    }
+
+    /// Completes a read of the log, on this thread as far as the cache has its events.
+    pub async fn fill(&self, log: &Arc<Log>, mut read: LogRead) -> Result<LogRead> {
+        read.fill_from_cache(log, &self.shared.cache).inspect_err(|error| self.shared.report_error(error))?;
+        if read.is_complete() {
+            return Ok(read);
+        }
+        let log = Arc::clone(log);
+        self.readers.read(move |db, shared| read.fill(&mut log.snapshot(db, &shared.cache)?).map(|()| read)).await
     }
 
     /// Commits what is queued, folds the write-ahead log into the file and releases the lock. Blocks.

@@ -5,22 +5,27 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use forebay_core::diagnosis::{Drift, TopicState};
 use forebay_core::event::{Event, NewEvent, Published};
-use forebay_core::feed::Seq;
+use forebay_core::feed::{Extent, LogPosition, Reads, Seq};
 use forebay_core::settings::Durability;
 use forebay_core::time::Timestamp;
+use tokio::sync::watch;
 
 use super::append::append;
-use super::feed;
-use super::feed_tables::{position, record};
+use super::feed::{self, LoadAsStored};
+use super::feed_tables::{position, record, unattached};
 use super::log::{Head, Log, LogRead, LogSettings, Reader, key_index, seq_of};
 use super::open_store::OpenStore;
 use super::writer::{JobCost, Transaction};
+use crate::grouped::Grouped;
 use crate::sqlite::disk_full;
-use crate::{Attached, Browse, Error, FeedSpec, PAGE_BYTES_MAX, Page, Result, Topic, TopicSpec};
+use crate::{
+    Attached, Browse, Error, FeedSpec, LogSlice, PAGE_BYTES_MAX, Page, PassOver, Result, StoredFeed, Topic, TopicSpec,
+};
 
 pub struct EmbeddedTopic {
     store: Arc<OpenStore>,
     log: Arc<Log>,
+    loads: Grouped<LoadAsStored>,
 }
 
 impl EmbeddedTopic {
@@ -39,7 +44,7 @@ impl EmbeddedTopic {
                 _ => return Err(Error::TopicMissing(name.into())),
             }
         };
-        let topic = Self { store, log };
+        let topic = Self { store, log, loads: Grouped::default() };
         topic.apply(settings, true).await?;
         Ok(topic)
     }
@@ -163,7 +168,7 @@ impl Topic for EmbeddedTopic {
     }
 
     async fn attach(&self, spec: FeedSpec) -> Result<Attached> {
-        feed::attach(Arc::clone(&self.store), Arc::clone(&self.log), spec).await
+        feed::attach(Arc::clone(&self.store), Arc::clone(&self.log), &self.loads, spec).await
     }
 
     async fn create_subscription(&self, spec: FeedSpec) -> Result<()> {
@@ -190,5 +195,42 @@ impl Topic for EmbeddedTopic {
             Ok(())
         };
         self.store.writer.write(JobCost::SYNCED, delete).await
+    }
+
+    fn extent(&self) -> Option<watch::Receiver<Extent>> {
+        Some(self.log.extent.subscribe())
+    }
+
+    async fn read(&self, from: LogPosition, max: usize) -> Result<LogSlice> {
+        self.store.check_usable()?;
+        let (first, end) = (self.log.head().first, self.log.extent.borrow().readable);
+        let start_from = move |first: LogPosition| if from.seq < first.seq { first } else { from };
+        let read_from = move |start: LogPosition| LogRead::new(start.seq..end, max, Reads::BYTES_MAX);
+        let (start, shared) = (start_from(first), &self.store.shared);
+        let mut cached = read_from(start);
+        cached.fill_from_cache(&self.log, &shared.cache).inspect_err(|error| shared.report_error(error))?;
+        if cached.is_complete() {
+            return Ok(LogSlice { start, events: cached.events });
+        }
+        let log = Arc::clone(&self.log);
+        // No feed need be keeping these events, so only the snapshot can say where the log starts.
+        let stored = self.store.readers.read(move |db, shared| {
+            let mut reader = log.snapshot(db, &shared.cache)?;
+            let start = start_from(reader.head.first);
+            let mut read = read_from(start);
+            read.fill(&mut reader).map(|()| LogSlice { start, events: read.events })
+        });
+        stored.await
+    }
+
+    async fn stored_feeds(&self, subscriptions: &[&str]) -> Result<Vec<Option<StoredFeed>>> {
+        let (log, names) = (Arc::clone(&self.log), Vec::from_iter(subscriptions.iter().map(|name| name.to_string())));
+        self.store.readers.read(move |db, _| unattached::describe(db, &log, &names)).await
+    }
+
+    async fn pass_over(&self, feeds: Vec<PassOver>) -> Result<()> {
+        // If a power cut undoes it, the events are passed over again.
+        let (cost, log) = (JobCost { sync: false, bytes: feeds.len() * 512 }, Arc::clone(&self.log));
+        self.store.writer.write(cost, move |transaction| unattached::pass_over(transaction, &log, &feeds)).await
     }
 }

@@ -72,7 +72,13 @@ impl Postgres {
 
     pub(super) fn topic(&self, name: &str) -> PostgresTopic {
         let (shared, writer) = (self.shared.clone(), self.writer.clone());
-        PostgresTopic { shared, writer, log: self.logs().get(name), _running: self.running.clone() }
+        PostgresTopic {
+            shared,
+            writer,
+            log: self.logs().get(name),
+            groups: Default::default(),
+            _running: self.running.clone(),
+        }
     }
 
     pub(super) async fn stop(&self) {

@@ -5,24 +5,29 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use forebay_core::diagnosis::{Drift, TopicState};
 use forebay_core::event::{Event, NewEvent, Published};
-use forebay_core::feed::Seq;
+use forebay_core::feed::{Extent, LogPosition, Reads, Seq};
 use forebay_core::settings::{Durability, TopicSettings};
 use forebay_core::time::Timestamp;
+use tokio::sync::watch;
 use tokio_util::sync::DropGuard;
 
 use super::database::signed;
 use super::durability::Standby;
+use super::feed::together::{self, Groups};
 use super::feed::{self, record};
 use super::log::{Head, HeadLock, Log, Reader, head};
 use super::shared::Shared;
 use super::writer::Writer;
 use crate::broker::check_lease;
-use crate::{Attached, Browse, Error, FeedSpec, PAGE_BYTES_MAX, Page, Result, Topic, TopicSpec};
+use crate::{
+    Attached, Browse, Error, FeedSpec, LogSlice, PAGE_BYTES_MAX, Page, PassOver, Result, StoredFeed, Topic, TopicSpec,
+};
 
 pub struct PostgresTopic {
     pub shared: Arc<Shared>,
     pub writer: Writer,
     pub log: Arc<Log>,
+    pub groups: Groups,
     pub _running: Arc<DropGuard>,
 }
 
@@ -68,6 +73,12 @@ impl PostgresTopic {
         let partitions = has_more.then(|| drift("partitions", &settings.partitions, &head.partitions));
         partitions.into_iter().chain(is_unreplicated.then(|| drift("durability", &"replicated", &"disk"))).collect()
     }
+}
+
+async fn slice(reader: &Reader<'_>, from: LogPosition, max: usize) -> Result<LogSlice> {
+    let Head { first, end, .. } = reader.head;
+    let start = if from.seq < first.seq { first } else { from };
+    Ok(LogSlice { start, events: reader.read(start.seq..end.seq, max, Reads::BYTES_MAX).await?.events })
 }
 
 /// The first event of a page.
@@ -145,7 +156,7 @@ impl Topic for PostgresTopic {
     }
 
     async fn attach(&self, spec: FeedSpec) -> Result<Attached> {
-        feed::attach(self.shared.clone(), self.log.clone(), spec).await
+        feed::attach(self.shared.clone(), self.log.clone(), &self.groups, spec).await
     }
 
     async fn create_subscription(&self, spec: FeedSpec) -> Result<()> {
@@ -176,5 +187,28 @@ impl Topic for PostgresTopic {
         transaction.commit().await?;
         self.log.observe(run, head);
         Ok(())
+    }
+
+    fn extent(&self) -> Option<watch::Receiver<Extent>> {
+        Some(self.log.subscribe())
+    }
+
+    async fn read(&self, from: LogPosition, max: usize) -> Result<LogSlice> {
+        let (run, head) = self.log.seen();
+        let error = match slice(&Reader { sql: &self.shared.database, log: &self.log, head, run }, from, max).await {
+            Ok(slice) => return Ok(slice),
+            Err(error) => error,
+        };
+        // Another server may have trimmed the log. In another run, `from` means nothing.
+        let latest = self.reader().await?;
+        if latest.run == run && latest.head.first != head.first { slice(&latest, from, max).await } else { Err(error) }
+    }
+
+    async fn stored_feeds(&self, subscriptions: &[&str]) -> Result<Vec<Option<StoredFeed>>> {
+        together::describe(&self.shared.database, &self.log.name, subscriptions).await
+    }
+
+    async fn pass_over(&self, feeds: Vec<PassOver>) -> Result<()> {
+        together::pass_over(&self.shared.database, &self.log, &feeds).await
     }
 }

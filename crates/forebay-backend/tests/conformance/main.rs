@@ -11,6 +11,7 @@ mod progress;
 mod reader;
 mod repair;
 mod rig;
+mod routing;
 mod shelf;
 mod topics;
 
@@ -86,8 +87,24 @@ macro_rules! every_broker {
     };
 }
 
+macro_rules! every_back_end_that_routes {
+    ($subject:expr) => {
+        cases!($subject, new:
+            routing::a_routed_read_returns_the_matches_and_counts_the_rest,
+            routing::a_routed_read_and_a_slice_of_the_log_stop_at_their_bytes,
+            routing::what_is_passed_over_is_stored_on_request_and_open_matches_come_back,
+            routing::of_two_routed_attachments_only_one_can_commit,
+            routing::many_feeds_attach_and_commit_at_once,
+            routing::a_seek_skips_only_the_matches_of_a_route,
+            routing::passing_over_moves_a_stored_feed_fences_it_and_lets_the_log_be_trimmed,
+            routing::rejections_are_stored_only_when_asked_with_an_ack_or_for_a_cap,
+        );
+    };
+}
+
 mod embedded {
     every_back_end!(crate::rig::EMBEDDED);
+    every_back_end_that_routes!(crate::rig::EMBEDDED);
 }
 
 #[cfg(feature = "redis")]

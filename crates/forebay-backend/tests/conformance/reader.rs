@@ -25,7 +25,7 @@ pub struct Held {
 }
 
 impl Held {
-    fn new(Entry { row, event }: Entry, shelved: bool) -> Self {
+    pub fn new(Entry { row, event }: Entry, shelved: bool) -> Self {
         Self { row, event, shelved }
     }
 

@@ -9,3 +9,4 @@ mod publishing;
 mod rig;
 mod search;
 mod trimming;
+mod writes;

@@ -24,7 +24,14 @@ pub async fn open(directory: &Path, set: impl FnOnce(&mut TopicSettings)) -> (St
 }
 
 pub fn subscription(name: &str) -> FeedSpec {
-    FeedSpec { subscription: name.into(), group: None, start: Start::Earliest, sealed: false, lease: None }
+    FeedSpec {
+        subscription: name.into(),
+        group: None,
+        start: Start::Earliest,
+        sealed: false,
+        is_routed: false,
+        lease: None,
+    }
 }
 
 pub async fn attach(topic: &Arc<dyn Topic>, name: &str) -> Attached {

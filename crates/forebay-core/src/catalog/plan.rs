@@ -189,7 +189,8 @@ impl Planner<'_> {
             }
         }
         let settings = written(&definition.resolved);
-        let filter_in = |settings: &Table| settings.get("filter").cloned().unwrap_or_default();
+        let filter_in =
+            |settings: &Table| ["match", "filter"].map(|key| settings.get(key).cloned().unwrap_or_default());
         let filter_changed_at = match stored.and_then(|stored| stored.settings.as_ref()) {
             Some(old) if filter_in(old) != filter_in(&settings) => Some(self.now),
             _ => stored.and_then(|stored| stored.filter_changed_at),

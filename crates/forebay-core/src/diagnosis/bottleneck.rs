@@ -104,8 +104,18 @@ fn first_cause(evidence: &SubscriptionEvidence) -> Explanation {
 
 /// Adds the traffic or the settings that changed just before it fell behind.
 fn with_what_changed(evidence: &SubscriptionEvidence, mut explanation: Explanation) -> Explanation {
-    const KEYS: [&str; 9] =
-        ["concurrency", "rate_limit", "order_by", "push_batch", "batch_size", "adaptive", "filter", "topics", "target"];
+    const KEYS: [&str; 10] = [
+        "concurrency",
+        "rate_limit",
+        "order_by",
+        "push_batch",
+        "batch_size",
+        "adaptive",
+        "match",
+        "filter",
+        "topics",
+        "target",
+    ];
     let timing = evidence.timing;
     if let Some((inflow, usual)) = evidence.surge().zip(evidence.trends.usual) {
         explanation =

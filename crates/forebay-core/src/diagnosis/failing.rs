@@ -332,8 +332,10 @@ fn suspect_keys(error: &DeliveryError) -> &'static [&'static str] {
         (_, Some(408 | 429 | 502..=504)) => {
             &["target", "push_batch", "concurrency", "rate_limit", "adaptive", "order_by"]
         }
-        (_, Some(400..=499)) => &["target", "headers", "signing_secret", "push_batch", "filter", "topics", "order_by"],
-        _ => &["target", "headers", "push_batch", "filter", "topics", "concurrency", "order_by"],
+        (_, Some(400..=499)) => {
+            &["target", "headers", "signing_secret", "push_batch", "match", "filter", "topics", "order_by"]
+        }
+        _ => &["target", "headers", "push_batch", "match", "filter", "topics", "concurrency", "order_by"],
     }
 }
 

@@ -7,10 +7,12 @@ use super::eviction::Eviction;
 use super::lanes::Lanes;
 use super::locate::Search;
 use super::reading::SentReads;
+use super::rejections::Rejections;
 use super::{FeedId, TopicFacts};
 use crate::event::Event;
 use crate::feed::{
-    Change, DeadLetter, Entry, EventRef, Extent, FeedStatus, InitialState, Lane, Rank, Request, Row, Unfinished,
+    Change, DeadLetter, Entry, EventRef, Extent, FeedStatus, InitialState, Lane, Rank, Request, Response, Row,
+    Unfinished,
 };
 use crate::ledger::{Disposition, Loss, Losses, Tally};
 use crate::time::Timestamp;
@@ -90,6 +92,7 @@ pub(super) struct AttachedFeed {
     pub eviction: Eviction,
     pub searches: VecDeque<Search>,
     pub next_commit: Commit,
+    pub rejections: Rejections,
     /// The request in flight.
     pub sent: Option<(Commit, SentReads)>,
     /// How many requests have been answered.
@@ -122,6 +125,7 @@ impl AttachedFeed {
             eviction: Eviction::default(),
             searches: VecDeque::new(),
             next_commit: Commit::default(),
+            rejections: Rejections::default(),
             sent: None,
             confirmed: 0,
             stale: false,
@@ -163,9 +167,11 @@ impl AttachedFeed {
         self.pending_commits().filter_map(|commit| commit.oldest_shelved).chain(self.status.oldest_shelved).min()
     }
 
-    /// Panics if the ledger is wrong now that `commit` is durable and the back end has answered with `status`.
-    pub fn assert_ledger(&self, commit: &Commit, status: &FeedStatus) {
-        self.status.tally.assert_commit(&commit.tally, &status.tally);
+    /// Panics if the ledger is wrong now that `commit` is durable and the back end has answered.
+    pub fn assert_ledger(&self, commit: &Commit, Response { status, log, .. }: &Response) {
+        let read = log.iter().filter(|entry| entry.row.copy.is_none()).count() as u64;
+        let passed = status.cursor.seq.saturating_sub(self.status.cursor.seq + read);
+        self.status.tally.assert_commit(&commit.tally, passed, &status.tally);
         let (unfinished, lanes) = (self.unfinished, &self.lanes);
         let in_memory = self.window.len();
         let staged = lanes.ready.events + lanes.behind.events + lanes.out.events;

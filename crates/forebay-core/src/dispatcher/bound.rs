@@ -85,7 +85,7 @@ impl Dispatcher {
             return 0;
         }
         // Unread events may yet be filtered out, and nothing should be dropped to make room for those.
-        let backlog = if settings.filter.is_some() { self.held() } else { self.held() + self.unread() };
+        let backlog = if settings.filters() { self.held() } else { self.held() + self.unread() };
         let by_count = settings.max_backlog.map_or(0, |max| backlog.events.saturating_sub(max));
         let mean_size = (backlog.bytes / backlog.events.max(1)).max(1);
         let by_bytes =

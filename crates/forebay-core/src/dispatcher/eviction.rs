@@ -79,6 +79,7 @@ impl AttachedFeed {
     /// The rules have changed, so any event may be overdue.
     pub fn review_deadlines(&mut self) {
         (self.eviction.check_at, self.eviction.rest_until) = (Timestamp::MIN, Timestamp::MIN);
+        self.rejections.store_soon();
     }
 
     /// Gives up an event that is in memory and not with a consumer.

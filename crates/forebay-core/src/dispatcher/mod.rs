@@ -17,6 +17,7 @@ mod outcome;
 mod presence;
 mod rate;
 mod reading;
+mod rejections;
 mod report;
 mod response;
 mod retry_share;
@@ -280,13 +281,14 @@ impl Dispatcher {
         }
         self.failing_since.take_if(|_| new.target != old.target || new.disable_after.is_none());
         self.breaker.shorten_wait(&old, new);
-        if new.filter != old.filter {
+        let filters_otherwise = new.filter != old.filter || new.matching != old.matching;
+        if filters_otherwise {
             self.signs.filter = Matches::default();
         }
         if new.order_by != old.order_by {
             self.signs.order = Matches::default();
         }
-        let must_reattach = new.order_by != old.order_by || new.filter != old.filter;
+        let must_reattach = new.order_by != old.order_by || filters_otherwise;
         // A target or handler that replaces a pulling consumer counts as its return, and must get all later events.
         if std::mem::replace(&mut self.mode, mode) == Mode::Pull && mode != Mode::Pull {
             self.note_contact(now);

@@ -150,6 +150,8 @@ impl AttachedFeed {
         // A read of the shelf must see the changes; a read of the log need not.
         let sends_changes = reads.touch_shelf() || !self.may_gather(now, rules, demand);
         self.next_commit.has_gathered |= !sends_changes;
+        let may_defer = self.rejections.may_wait(now, rules);
+        self.stale |= self.status.has_deferred && !may_defer;
         if reads.is_empty() && (self.next_commit.request.changes.is_empty() || !sends_changes) && !self.stale {
             return None;
         }
@@ -159,7 +161,7 @@ impl AttachedFeed {
         (sent_reads.queue, sent_reads.end) = (reads.queue > 0, self.extent.end.seq);
         sent_reads.lanes.clone_from(&reads.lanes);
         let mut next_commit = if sends_changes { std::mem::take(&mut self.next_commit) } else { Commit::default() };
-        let request = Request { reads, ..std::mem::take(&mut next_commit.request) };
+        let request = Request { reads, may_defer, ..std::mem::take(&mut next_commit.request) };
         sent_reads.sent_at = now;
         sent_reads.bytes = self.request_bytes(&request);
         self.sent = Some((next_commit, sent_reads));
@@ -199,11 +201,9 @@ impl AttachedFeed {
         now < send_by && acks == self.next_commit.request.changes.len() && !holds_keys && !rules.settings.is_bounded()
     }
 
-    /// A filter runs ahead of the consumer, and a delayed event must be found to be counted and timed.
+    /// A `match` or a filter runs ahead of the consumer, and a delayed event must be found to be counted and timed.
     fn must_see_all(&self, rules: &Policy) -> bool {
-        rules.settings.filter.is_some()
-            || self.extent.last_delayed >= self.status.cursor.seq
-            || self.catch_up_to.is_some()
+        rules.settings.filters() || self.extent.last_delayed >= self.status.cursor.seq || self.catch_up_to.is_some()
     }
 
     pub fn has_room_for_heads(&self, demand: Demand) -> bool {
@@ -301,8 +301,14 @@ impl AttachedFeed {
     /// When this feed next has something to do by the clock alone.
     pub fn next_deadline(&self, rules: &Policy) -> Timestamp {
         let acks_due = self.next_commit.deferred_acks.map(|(_, send_by)| send_by);
-        let needs_request =
-            [self.status.next_timer, self.next_eviction_read(rules), acks_due, self.lanes.search.resumes_at()];
+        let store_by = self.status.has_deferred.then_some(self.rejections.store_by);
+        let needs_request = [
+            self.status.next_timer,
+            self.next_eviction_read(rules),
+            acks_due,
+            store_by,
+            self.lanes.search.resumes_at(),
+        ];
         let needs_request = needs_request.into_iter().flatten().filter(|_| self.sent.is_none());
         needs_request.chain(self.lanes.next_wake()).fold(self.eviction.check_at, Timestamp::min)
     }

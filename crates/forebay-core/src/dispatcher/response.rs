@@ -29,8 +29,7 @@ struct ResponseReader<'a> {
 impl Dispatcher {
     /// What evaluates the events of a feed's responses; `None` if the settings leave nothing to evaluate.
     pub fn evaluator(&self, id: FeedId) -> Option<Evaluator> {
-        let settings = &self.rules.settings;
-        Evaluator::new(&self.feeds[id].topic, settings.filter.as_ref(), &settings.order_by)
+        Evaluator::new(&self.feeds[id].topic, &self.rules.settings)
     }
 
     /// The back end has made the request's changes durable, and done its reads. This evaluates the events here and now,
@@ -68,7 +67,7 @@ impl Dispatcher {
         let Some((next_commit, sent_reads)) = attached.sent.take() else { return };
         let elsewhere =
             Size { events: held.events - attached.unfinished.events, bytes: held.bytes - attached.unfinished.bytes };
-        attached.assert_ledger(&next_commit, &response.status);
+        attached.assert_ledger(&next_commit, &response);
         attached.confirmed += 1;
         if let Some(acked_at) = next_commit.acks.mean() {
             let began = if next_commit.has_gathered { sent_reads.sent_at } else { acked_at };
@@ -79,6 +78,9 @@ impl Dispatcher {
             attached.losses = losses;
         }
         attached.status = response.status;
+        if !attached.status.has_deferred {
+            attached.rejections = Default::default();
+        }
         // Events came while the back end was answering, and the age of the first one is still to learn.
         attached.stale |= attached.status.oldest_unread.is_none()
             && attached.unread() > 0
@@ -142,9 +144,10 @@ impl ResponseReader<'_> {
             }
             self.attached.sorted_through = Some(entry.row.rank);
             // The filter or the order may have changed since the row was written.
-            let accepted = if entry.row.copy.is_some() { Ok(true) } else { accepted };
+            let is_unmatched = self.is_unmatched(&entry);
+            let accepted = if entry.row.copy.is_some() || is_unmatched { Ok(!is_unmatched) } else { accepted };
             // What the filter let through was counted when it was read from the log.
-            if accepted != Ok(true) {
+            if accepted != Ok(true) && !is_unmatched {
                 self.note_filter(&entry, &accepted);
             }
             if let Some(disposition) = self.reason_to_drop(&entry.row, accepted) {
@@ -180,9 +183,14 @@ impl ResponseReader<'_> {
             let is_evaluated = evaluation.is_some();
             let Evaluation { accepted, order } = evaluation.unwrap_or(Evaluation::PLAIN);
             // A copy was asked for, and an event that the filter may yet reject is not one too many.
-            let accepted = if index < copies { Ok(true) } else { accepted };
-            if index >= copies && is_evaluated {
+            let is_unmatched = self.is_unmatched(&entry);
+            let accepted = if index < copies || is_unmatched { Ok(!is_unmatched) } else { accepted };
+            if index >= copies && is_evaluated && !is_unmatched {
                 self.note_filter(&entry, &accepted);
+            }
+            if accepted != Ok(true) {
+                let deadline = self.attached.deadline(self.rules, entry.row.born, entry.row.since);
+                self.attached.rejections.add(&entry.row, deadline);
             }
             let may_overflow = index >= copies && (is_evaluated || self.rules.settings.filter.is_none());
             if let Some(disposition) =
@@ -239,6 +247,11 @@ impl ResponseReader<'_> {
             }
         }
         waiting
+    }
+
+    /// Such an event is someone else's, so it leaves no sign either. A copy was asked for.
+    fn is_unmatched(&self, Entry { row, event }: &Entry) -> bool {
+        row.copy.is_none() && !self.rules.settings.matches(event)
     }
 
     fn note_filter(&mut self, entry: &Entry, accepted: &Result<bool, String>) {

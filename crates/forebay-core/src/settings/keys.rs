@@ -145,6 +145,9 @@ pub static SUBSCRIPTION: &[Key<SubscriptionSettings>] = &[
         "The consumer group's or queue's name at a broker, where it is not the subscription's."),
     key!("start", start, START, "earliest",
         "Where a new subscription begins. It applies once."),
+    key!("match", matching, Limit(Matching), "",
+        "Only events with all these attributes are delivered; others count as filtered. A final `*` in a value \
+         matches any rest. It comes before `filter`, and is indexed on the embedded store and PostgreSQL."),
     key!("filter", filter, Optional(FILTER), "",
         "An event that it rejects, or fails on, counts as filtered."),
     key!("order_by", order_by, ORDER, "key",

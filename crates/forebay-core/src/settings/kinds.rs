@@ -11,6 +11,7 @@ use super::key::unknown;
 use super::units::quote;
 use super::{Secret, parse_duration, parse_size, show_duration, show_size};
 use crate::filter::Filter;
+use crate::matching::Match;
 use crate::names::check_name;
 use crate::order::OrderBy;
 
@@ -285,6 +286,24 @@ pub const SECRET: Parsed<Secret> =
 
 pub(super) const FILTER: Parsed<Filter> =
     Parsed { takes: "a CEL expression", parse: Filter::compile, show: |filter| filter.source().into() };
+
+pub struct Matching;
+
+impl Kind for Matching {
+    type Read = Match;
+
+    fn read(&self, value: &Value) -> Result<Match, String> {
+        Match::from_value(value)
+    }
+
+    fn show(&self, value: &Match, _: Option<&str>) -> Value {
+        value.to_value()
+    }
+
+    fn takes(&self) -> String {
+        "a table of attributes, each with a value or a list of them".into()
+    }
+}
 
 pub(super) const ORDER: Parsed<OrderBy> = Parsed {
     takes: "\"key\", \"partition\", \"topic\", \"none\", \"data.PATH\" or \"attributes.NAME\"",

@@ -18,7 +18,7 @@ mod signing;
 mod source;
 mod store;
 mod types;
-mod units;
+pub(crate) mod units;
 mod warnings;
 
 pub use attribute_globs::AttributeGlobs;

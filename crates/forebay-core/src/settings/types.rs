@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::{AttributeGlobs, FurtherSecret};
 use crate::capability::BackendKind;
 use crate::filter::Filter;
+use crate::matching::Match;
 use crate::memory::{EVENTS_IN_MEMORY_MIN, MAX_MEMORY_DEFAULT};
 use crate::networks::TargetNetworks;
 use crate::order::OrderBy;
@@ -217,6 +218,8 @@ pub struct SubscriptionSettings {
     /// The consumer group's or queue's name at a broker, where it is not the subscription's.
     pub group: Option<String>,
     pub start: Start,
+    /// The key `match`. It is applied before `filter`.
+    pub matching: Option<Match>,
     pub filter: Option<Filter>,
     pub order_by: OrderBy,
     /// `None` takes the default of the way it is consumed: see [`Self::concurrency_for`].
@@ -268,6 +271,16 @@ impl SubscriptionSettings {
         self.concurrency.unwrap_or(if mode == Mode::Pull { 10_000 } else { 32 })
     }
 
+    /// Whether a `match` or a `filter` may reject events.
+    pub fn filters(&self) -> bool {
+        self.matching.is_some() || self.filter.is_some()
+    }
+
+    /// Whether `match`, if there is one, accepts the event.
+    pub fn matches(&self, event: &crate::event::Event) -> bool {
+        self.matching.as_ref().is_none_or(|rule| rule.accepts(event))
+    }
+
     /// Whether the backlog has a bound, by count or by size.
     pub fn is_bounded(&self) -> bool {
         self.max_backlog.is_some() || self.max_backlog_bytes.is_some()
@@ -292,6 +305,7 @@ impl Default for SubscriptionSettings {
             profile: None,
             group: None,
             start: Start::Earliest,
+            matching: None,
             filter: None,
             order_by: OrderBy::Key,
             concurrency: None,

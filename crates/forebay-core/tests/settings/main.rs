@@ -6,6 +6,7 @@ mod catalog;
 mod conflicts;
 mod endpoints;
 mod filters;
+mod matching;
 mod networks;
 mod preview;
 mod resolving;

@@ -15,8 +15,18 @@ use super::{EVENTS_MAX, Scenario, Section};
 use crate::LabError;
 
 /// Settings that say where events go or what is in them, which the lab does not simulate.
-const LEFT_OUT: [&str; 9] =
-    ["topics", "target", "headers", "signing_secret", "target_ca", "profile", "group", "filter", "dead_letter_topic"];
+const LEFT_OUT: [&str; 10] = [
+    "topics",
+    "target",
+    "headers",
+    "signing_secret",
+    "target_ca",
+    "profile",
+    "group",
+    "match",
+    "filter",
+    "dead_letter_topic",
+];
 const DURATION_SECONDS: f64 = 300.0;
 const DAY_SECONDS: f64 = 86_400.0;
 /// Leaves room to double the rate within [`EVENTS_MAX`].

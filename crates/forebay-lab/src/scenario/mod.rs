@@ -198,9 +198,10 @@ impl Scenario {
         own.insert("target".into(), consumer.pullers.is_none().then_some("http://consumer.invalid/").into());
         let resolved = Config::default().resolve_subscription(&self.subscription_name, &own);
         let mut resolved = resolved.map_err(|error| misplaced("subscription", &error))?;
-        if resolved.settings.filter.is_some() {
+        if resolved.settings.filters() {
+            let key = if resolved.settings.filter.is_some() { "filter" } else { "match" };
             let why = "simulated events have nothing to filter by; take what it would reject out of the rate";
-            return Err(LabError(format!("subscription.filter: {why}")));
+            return Err(LabError(format!("subscription.{key}: {why}")));
         }
         // Simulated events have nothing in them, so the producer's keys stand for any value that orders them.
         if matches!(resolved.settings.order_by, OrderBy::Data(_) | OrderBy::Attribute(_)) {

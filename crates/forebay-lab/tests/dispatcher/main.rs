@@ -10,6 +10,7 @@ mod evaluation;
 mod failure;
 mod faults;
 mod flow;
+mod matching;
 mod memory;
 mod rig;
 mod servers;

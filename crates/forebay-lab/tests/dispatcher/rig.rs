@@ -5,6 +5,7 @@ use std::time::Duration;
 use forebay_core::cause::{Cause, DeliveryError};
 use forebay_core::dispatcher::{Control, Dispatcher, Outcome, Outgoing, TopicFacts};
 use forebay_core::event::NewEvent;
+use forebay_core::feed::Route;
 use forebay_core::ledger::Ledger;
 use forebay_core::settings::{Config, Mode};
 use forebay_core::stats::Stats;
@@ -18,6 +19,8 @@ pub struct Rig {
     pub log: Log,
     pub feed: Feed,
     pub retention: Option<Duration>,
+    /// Each request gets a route, by the subscription's `match`.
+    pub is_routed: bool,
 }
 
 pub fn seconds(count: u64) -> Duration {
@@ -47,7 +50,7 @@ impl Rig {
         let settings = Config::default().resolve_subscription("s", keys.as_object().unwrap()).unwrap().settings;
         let now = Timestamp::from_millis(1_000_000);
         let dispatcher = Dispatcher::new(now, settings, mode, Control::default(), 1);
-        let mut rig = Self { now, dispatcher, log: Log::new(6), feed: Feed::new(1), retention: None };
+        let mut rig = Self { now, dispatcher, log: Log::new(6), feed: Feed::new(1), retention: None, is_routed: false };
         rig.restart();
         rig
     }
@@ -65,10 +68,17 @@ impl Rig {
     /// Answers every request.
     pub fn rest(&mut self) {
         self.dispatcher.handle_time(self.now);
-        while let Some((_, request)) = self.dispatcher.poll_request(self.now) {
+        while let Some((_, mut request)) = self.dispatcher.poll_request(self.now) {
+            request.reads.route = self.is_routed.then(|| self.route().into());
             self.dispatcher.handle_response(self.now, 0, self.feed.exchange(&self.log, request));
             self.dispatcher.handle_time(self.now);
         }
+    }
+
+    fn route(&self) -> Route {
+        let (through, settings) = (self.log.extent().end, self.dispatcher.settings());
+        let matches = (self.log.first()..through.seq).filter(|seq| settings.matches(self.log.get(*seq).unwrap()));
+        Route { matches: matches.map(|seq| self.log.position(seq)).collect(), through, must_store: false }
     }
 
     /// Lets time pass, waking only when the dispatcher asks to be woken.

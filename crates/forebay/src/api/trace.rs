@@ -94,6 +94,7 @@ async fn whereabouts(
             finished(if is_acked(&history) { "acked" } else { "finished" })
         }
         EventState::NotReceived => plain("not-received"),
+        EventState::Unread if !subscription.config().settings().matches(event) => plain("filtered"),
         EventState::Unread => match event.deliver_at.and_then(future) {
             Some(due) => Whereabouts { due_at: Some(due), ..plain("delayed") },
             None => plain("lag"),
@@ -137,6 +138,7 @@ async fn ending(
     let ending = match (ending_by_record(last_try, ledger, delivered), &config.settings().filter) {
         (Some(known), _) => known,
         (None, _) if !has_met_todays_filter => Ending::Unknown,
+        (None, _) if !config.settings().matches(event) => Ending::Filtered,
         (None, None) => delivered,
         (None, Some(filter)) => {
             let verdicts =

@@ -60,14 +60,16 @@ impl Forebay {
         Ok(workload)
     }
 
-    /// The keys of the events that its filter takes, and their share of all.
+    /// The keys of the events that its `match` and filter take, and their share of all.
     async fn sample_events(&self, config: &SubscriptionConfig) -> (Option<KeySpread>, Option<f64>) {
         let (subject, settings) = (Subject::new("search", &config.name), config.settings());
         let newest = async |topic: &str| -> Option<(usize, Vec<Arc<Event>>)> {
-            let events = timeout(BROKER_WAIT, self.browse(topic, Browse::Last, EVENTS_SAMPLED)).await.ok()?.ok()?.items;
-            let Some(filter) = &settings.filter else { return Some((events.len(), events)) };
-            let verdicts = compute::accepted(subject, filter, topic, events.clone()).await;
+            let mut events =
+                timeout(BROKER_WAIT, self.browse(topic, Browse::Last, EVENTS_SAMPLED)).await.ok()?.ok()?.items;
             let read = events.len();
+            events.retain(|event| settings.matches(event));
+            let Some(filter) = &settings.filter else { return Some((read, events)) };
+            let verdicts = compute::accepted(subject, filter, topic, events.clone()).await;
             let taken = events.into_iter().zip(verdicts).filter(|(_, it)| *it == Ok(true));
             Some((read, taken.map(|(event, _)| event).collect()))
         };

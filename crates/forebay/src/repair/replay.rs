@@ -26,10 +26,10 @@ pub(super) struct EventScan {
 }
 
 impl EventScan {
-    /// Those of the events that it selects and that the subscription's filter accepts.
+    /// Those of the events that it selects and that the subscription's `match` and filter accept.
     pub async fn matching(&self, mut events: Vec<Arc<Event>>) -> Vec<Arc<Event>> {
-        events.retain(|event| self.selector.takes_event(event));
         let (subject, config) = (subject(&self.subscription), self.subscription.config());
+        events.retain(|event| config.settings().matches(event) && self.selector.takes_event(event));
         for filter in [&self.selector.filter, &config.settings().filter] {
             events = filter::accepted(subject, &self.topic.name, filter.as_ref(), events, |event| event).await;
         }

@@ -31,6 +31,7 @@ impl SubscriptionConfig {
             group: group.clone(),
             start: *start,
             sealed: false,
+            is_routed: false,
             lease: None,
         }
     }

@@ -10,7 +10,6 @@ use rusqlite::{Connection, OptionalExtension};
 
 use super::record::FeedRecord;
 use crate::Result;
-use crate::embedded::log::Log;
 
 /// A feed keeps at least this many of its latest ranges, and at most twice as many.
 const RANGES_KEPT: usize = 4096;
@@ -84,12 +83,5 @@ pub fn all(db: &Connection, feed: &FeedRecord) -> Result<Vec<(Range<Seq>, Dispos
 pub fn delete_from(db: &Connection, feed: &FeedRecord, seq: Seq) -> Result<()> {
     db.execute("DELETE FROM runs WHERE owner = ? AND first >= ?", (feed.id, seq))?;
     db.execute("UPDATE OR REPLACE runs SET last = ?2 - 1 WHERE owner = ?1 AND last >= ?2", (feed.id, seq))?;
-    Ok(())
-}
-
-/// For events that are trimmed, in every feed of the log.
-pub fn delete_before(db: &Connection, log: &Log, seq: Seq) -> Result<()> {
-    let sql = "DELETE FROM runs WHERE owner IN (SELECT id FROM feeds WHERE topic = ?1) AND first < ?2 AND last < ?2";
-    db.prepare_cached(sql)?.execute((log.id, seq))?;
     Ok(())
 }

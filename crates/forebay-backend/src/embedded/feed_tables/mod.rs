@@ -8,3 +8,4 @@ pub mod position;
 pub mod reads;
 pub mod record;
 pub mod repairs;
+pub mod unattached;

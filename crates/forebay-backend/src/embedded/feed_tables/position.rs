@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use forebay_core::feed::{LogPosition, Rank, Row, SeekTo, Seq};
+use forebay_core::feed::{LogPosition, Rank, Route, Row, SeekTo, Seq};
 use forebay_core::feed_state::FeedState;
 use forebay_core::ledger::{Disposition, Loss, LossReason};
 use forebay_core::settings::Start;
@@ -36,7 +36,7 @@ pub fn load_or_create(transaction: &mut Transaction<'_>, log: &Arc<Log>, spec: &
     };
     let mut insert = db.prepare_cached("INSERT INTO feeds VALUES (?, ?, ?, 0, NULL, x'', x'')")?;
     insert.execute((id, log.id, &spec.subscription))?;
-    feed.save(db)?;
+    feed.save(transaction, log)?;
     Ok(feed)
 }
 
@@ -60,17 +60,18 @@ pub fn attach(transaction: &mut Transaction<'_>, log: &Arc<Log>, spec: &FeedSpec
         missed.count_as_trimmed(&reader, log, &mut feed)?;
         feed.state.cursor = head.first;
     }
-    feed.save(db)?;
+    feed.save(transaction, log)?;
     Ok(feed)
 }
 
-/// `Ok(Err(_))` if there is no such event, and then nothing has changed.
+/// `Ok(Err(_))` if there is no such event, and then nothing has changed. `route` is the feed's last.
 pub fn seek(
     transaction: &mut Transaction<'_>,
     log: &Arc<Log>,
     mut feed: FeedRecord,
     to: &SeekTo,
     is_back: bool,
+    route: Option<&Route>,
 ) -> Result<Result<()>> {
     let mut reader = transaction.log(log).reader()?;
     let (db, end) = (reader.db, feed.end(reader.head.end));
@@ -90,11 +91,12 @@ pub fn seek(
     if is_back {
         go_back_to(transaction, &mut feed, target)?;
     } else {
+        route.into_iter().try_for_each(|route| feed.state.follow(route.clone(), target))?;
         let skipped = restart_at(transaction, &mut feed, target, Disposition::Skipped)?;
         feed.state.count(Disposition::Skipped, skipped.count)?;
     }
     feed.origin = feed.origin.min(target.seq);
-    feed.save(transaction.db).map(Ok)
+    feed.save(transaction, log).map(Ok)
 }
 
 /// Ends the attachment, and makes the events from `target` on unread. The others keep their rows.
@@ -130,7 +132,7 @@ pub fn lose_all_backlogs(transaction: &mut Transaction<'_>, log: &Arc<Log>) -> R
         let end = feed.end(transaction.log(log).head.end);
         let lost = restart_at(transaction, &mut feed, end, Disposition::Lost(LossReason::Trimmed))?;
         lost.count_as_trimmed(&transaction.log(log).reader()?, log, &mut feed)?;
-        feed.save(transaction.db)?;
+        feed.save(transaction, log)?;
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use forebay_core::feed::{LogPosition, Seq, Unfinished};
 use forebay_core::feed_state::FeedState;
 use forebay_core::ledger::{Loss, Losses, Tally};
-use rusqlite::{Connection, Params};
+use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
 use crate::embedded::log::Log;
@@ -17,6 +17,12 @@ use crate::{Error, Result};
 
 /// The kind of the row in `records` that holds a feed's repairs, under the feed's id.
 pub const REPAIRS_KIND: &str = "repairs";
+
+macro_rules! select_feeds {
+    ($condition:literal) => {
+        concat!("SELECT id, attachment, floor, progress, losses FROM feeds WHERE ", $condition)
+    };
+}
 
 /// The `progress` column. [`FeedRecord`] describes the fields.
 #[derive(Serialize, Deserialize)]
@@ -53,8 +59,10 @@ pub struct Seal {
 pub struct FeedRecord {
     /// Also the `owner` of its dead letters and dispositions.
     pub id: i64,
-    /// Rises with each attachment, so that an earlier one cannot write.
+    /// Rises with each write, so that whoever has read an earlier state cannot write.
     pub attachment: i64,
+    /// As stored: the first event that it needs, if it needs any.
+    pub floor: Option<Seq>,
     pub state: FeedState,
     /// The first event that the subscription has ever been given.
     pub origin: Seq,
@@ -73,38 +81,37 @@ pub struct FeedRecord {
 
 impl FeedRecord {
     pub fn load(db: &Connection, log: &Log, subscription: &str) -> Result<Option<Self>> {
-        Ok(Self::select(db, "SELECT * FROM feeds WHERE topic = ? AND subscription = ?", (log.id, subscription))?.pop())
+        let mut select = db.prepare_cached(select_feeds!("topic = ? AND subscription = ?"))?;
+        select.query_and_then((log.id, subscription), Self::decode)?.next().transpose()
     }
 
     pub fn load_all(db: &Connection, log: &Log) -> Result<Vec<Self>> {
-        Self::select(db, "SELECT * FROM feeds WHERE topic = ?", [log.id])
+        db.prepare_cached(select_feeds!("topic = ?"))?.query_and_then([log.id], Self::decode)?.collect()
     }
 
-    fn select(db: &Connection, sql: &str, params: impl Params) -> Result<Vec<Self>> {
-        let decode = |row: &rusqlite::Row<'_>| {
-            let StoredProgress { origin, cursor, open, open_copies, tally, shelf, shelved, seal, letters, new_runs } =
-                from_checked(row, "progress")?;
-            Ok(Self {
-                id: row.get("id")?,
-                attachment: row.get("attachment")?,
-                state: FeedState {
-                    cursor,
-                    open: open.into_iter().map(|(start, end)| start..end).collect(),
-                    open_copies: open_copies.into_iter().collect(),
-                    tally,
-                    shelved,
-                },
-                origin,
-                shelf_id: shelf,
-                seal,
-                last_letter: letters,
-                new_dispositions: new_runs,
-                losses: Arc::new(from_checked(row, "losses")?),
-                losses_unsaved: false,
-                earliest: Earliest::default(),
-            })
-        };
-        db.prepare_cached(sql)?.query_and_then(params, decode)?.collect()
+    fn decode(row: &rusqlite::Row<'_>) -> Result<Self> {
+        let StoredProgress { origin, cursor, open, open_copies, tally, shelf, shelved, seal, letters, new_runs } =
+            from_checked(row, "progress")?;
+        Ok(Self {
+            id: row.get(0)?,
+            attachment: row.get(1)?,
+            floor: row.get(2)?,
+            state: FeedState {
+                cursor,
+                open: open.into_iter().map(|(start, end)| start..end).collect(),
+                open_copies: open_copies.into_iter().collect(),
+                tally,
+                shelved,
+            },
+            origin,
+            shelf_id: shelf,
+            seal,
+            last_letter: letters,
+            new_dispositions: new_runs,
+            losses: Arc::new(from_checked(row, "losses")?),
+            losses_unsaved: false,
+            earliest: Earliest::default(),
+        })
     }
 
     pub fn shelf<'a>(&self, db: &'a Connection) -> Shelf<'a> {
@@ -130,23 +137,27 @@ impl FeedRecord {
         Ok(())
     }
 
-    pub fn save(&mut self, db: &Connection) -> Result<()> {
-        let (shelf, has_rows) = (self.shelf(db), self.state.shelved.events > 0);
-        self.earliest = if has_rows { shelf.earliest()? } else { Earliest::default() };
-        let first_needed = self.state.first_needed(if has_rows { shelf.lowest_seq()? } else { None });
+    pub fn measure_shelf(&mut self, db: &Connection) -> Result<()> {
+        self.earliest = if self.state.shelved.events > 0 { self.shelf(db).earliest()? } else { Earliest::default() };
+        Ok(())
+    }
+
+    pub fn save(&mut self, transaction: &mut Transaction<'_>, log: &Arc<Log>) -> Result<()> {
+        let db = transaction.db;
+        self.measure_shelf(db)?;
+        let lowest_shelved = if self.state.shelved.events > 0 { self.shelf(db).lowest_seq()? } else { None };
+        let floor = self.state.first_needed(lowest_shelved);
         // A sealed feed that has finished everything needs nothing of the log.
-        let first_needed = self.seal.is_none_or(|seal| first_needed < seal.end.seq).then_some(first_needed);
+        let floor = self.seal.is_none_or(|seal| floor < seal.end.seq).then_some(floor);
         let losses = std::mem::take(&mut self.losses_unsaved).then(|| to_checked(&self.losses)).transpose()?;
         let mut update = db.prepare_cached(
-            "UPDATE feeds SET floor = ?, progress = ?, losses = coalesce(?, losses) WHERE id = ? AND attachment = ?",
+            "UPDATE feeds SET attachment = attachment + 1, floor = ?, progress = ?, losses = coalesce(?, losses)
+             WHERE id = ? AND attachment = ?",
         )?;
-        still_attached(update.execute((
-            first_needed,
-            to_checked(&self.progress())?,
-            losses,
-            self.id,
-            self.attachment,
-        ))?)
+        still_attached(update.execute((floor, to_checked(&self.progress())?, losses, self.id, self.attachment))?)?;
+        self.attachment += 1;
+        transaction.log(log).move_floor(std::mem::replace(&mut self.floor, floor), floor);
+        Ok(())
     }
 
     pub fn delete_repairs(&self, db: &Connection) -> Result<()> {
@@ -170,16 +181,16 @@ fn still_attached(rows_updated: usize) -> Result<()> {
     Ok(())
 }
 
-/// The first event that some subscription has not finished; `None` if no subscription needs any.
-pub fn first_needed(db: &Connection, log: &Log) -> Result<Option<Seq>> {
-    Ok(db.prepare_cached("SELECT min(floor) FROM feeds WHERE topic = ?")?.query_row([log.id], |row| row.get(0))?)
-}
-
 /// Fails if a feed needs events outside its log.
 pub fn check_all(db: &Connection, log: &Log) -> Result<()> {
     let head = log.head();
-    let is_beyond = FeedRecord::load_all(db, log)?.iter().any(|feed| feed.state.cursor.seq > head.end.seq);
-    if is_beyond || first_needed(db, log)?.is_some_and(|first_needed| first_needed < head.first.seq) {
+    let mut is_outside = log.first_needed().is_some_and(|first_needed| first_needed < head.first.seq);
+    // By their ids, the rows are read in the order of the file.
+    let mut select = db.prepare_cached(select_feeds!("id IN (SELECT id FROM feeds WHERE topic = ?)"))?;
+    for feed in select.query_and_then([log.id], FeedRecord::decode)? {
+        is_outside |= feed?.state.cursor.seq > head.end.seq;
+    }
+    if is_outside {
         return Err(damaged(format!("a subscription needs events that the topic {} does not hold", log.name)));
     }
     Ok(())
@@ -190,8 +201,7 @@ pub fn delete(transaction: &mut Transaction<'_>, log: &Arc<Log>, subscription: &
     let Some(feed) = FeedRecord::load(transaction.db, log, subscription)? else { return Ok(()) };
     transaction.db.prepare_cached("DELETE FROM feeds WHERE id = ?")?.execute([feed.id])?;
     feed.delete_repairs(transaction.db)?;
-    // Staging the log tells the janitor to look at it again.
-    transaction.log(log);
+    transaction.log(log).move_floor(feed.floor, None);
     transaction.abandon(feed.id)?;
     transaction.abandon(feed.shelf_id)
 }

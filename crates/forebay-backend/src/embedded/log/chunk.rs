@@ -69,15 +69,18 @@ impl Chunk {
         }))
     }
 
-    pub fn events_from(&self, from: Seq) -> impl Iterator<Item = Result<Event>> {
-        let ids = self.header.epoch.ids();
-        self.records().skip_while(move |(seq, _)| *seq < from).map(move |(seq, record)| {
+    /// Steps forward through its events, decoding only those that are asked for. `seq`s must rise.
+    pub fn events(&self) -> impl FnMut(Seq) -> Result<Event> {
+        let (ids, mut records) = (self.header.epoch.ids(), self.records());
+        move |seq| {
+            let (_, record) =
+                records.find(|(at, _)| *at == seq).ok_or_else(|| damaged("a chunk holds too few events"))?;
             let mut event = record.decode().ok_or_else(|| damaged(format!("event {seq} cannot be decoded")))?;
             event.id = ids.of(seq);
             event.partitions = self.header.partitions;
             event.published_at = self.header.published_at;
             Ok(event)
-        })
+        }
     }
 
     pub fn keys_from(&self, from: Seq) -> impl Iterator<Item = Option<&[u8]>> {

@@ -2,16 +2,19 @@
 
 mod cache;
 mod chunk;
+mod floors;
 mod id;
 pub mod key_index;
 mod reader;
 mod staged;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 pub use cache::Cache;
+use floors::Floors;
 use forebay_core::clock::ClockOffset;
 use forebay_core::feed::{Extent, LogPosition, Seq};
 use forebay_core::settings::{Durability, TopicSettings};
@@ -98,6 +101,7 @@ pub struct Log {
     epoch: IdEpoch,
     /// As last committed.
     head: Mutex<Head>,
+    floors: Mutex<Floors>,
     settings: Mutex<LogSettings>,
     pub extent: watch::Sender<Extent>,
     /// Appends share it, but for a batch that is written in parts.
@@ -115,12 +119,17 @@ impl Log {
 
     fn new(id: i64, name: String, head: Head) -> Arc<Self> {
         let (extent, epoch) = (watch::Sender::new(head.extent()), IdEpoch::random());
-        let (settings, append_lock) = (Mutex::default(), Arc::default());
-        Arc::new(Self { id, name, epoch, head: head.into(), settings, extent, append_lock, changes: 0.into() })
+        let (floors, settings, append_lock) = Default::default();
+        Arc::new(Self { id, name, epoch, head: head.into(), floors, settings, extent, append_lock, changes: 0.into() })
     }
 
     pub fn head(&self) -> Head {
         *self.head.lock()
+    }
+
+    /// The first event that some subscription has not finished, as last committed; `None` if none needs any.
+    pub fn first_needed(&self) -> Option<Seq> {
+        self.floors.lock().lowest()
     }
 
     pub fn settings(&self) -> LogSettings {
@@ -137,7 +146,7 @@ impl Log {
     }
 
     /// Called once the change is committed.
-    pub fn count_change(&self) {
+    fn count_change(&self) {
         self.changes.fetch_add(1, Ordering::Release);
     }
 
@@ -169,5 +178,12 @@ impl Log {
 
 pub fn load_all(db: &Connection) -> Result<Vec<Arc<Log>>> {
     let load = |row: &rusqlite::Row<'_>| Ok(Log::new(row.get(0)?, row.get(1)?, from_checked(row, "head")?));
-    db.prepare("SELECT id, name, head FROM topics")?.query_and_then([], load)?.collect()
+    let logs: Vec<_> =
+        db.prepare("SELECT id, name, head FROM topics")?.query_and_then([], load)?.collect::<Result<_>>()?;
+    let by_id: HashMap<_, _> = logs.iter().map(|log| (log.id, log)).collect();
+    for feed in db.prepare("SELECT topic, floor FROM feeds")?.query_map([], |row| row.try_into())? {
+        let (topic, floor): (i64, Option<Seq>) = feed?;
+        by_id.get(&topic).iter().for_each(|log| log.floors.lock().shift(None, floor));
+    }
+    Ok(logs)
 }

@@ -15,17 +15,19 @@ use super::{Cache, Head, Log};
 use crate::error::damaged;
 use crate::{Error, Result};
 
-/// A read of consecutive events, which can be filled from the cache as far as that goes and then from the file.
+/// A read of events in their order, which can be filled from the cache as far as that goes and then from the file.
 pub struct LogRead {
     pub events: Vec<Arc<Event>>,
     /// For each event, how far store time was ahead of its stamps.
     pub offsets: Vec<ClockOffset>,
-    /// The `seq` after the events.
+    /// The `seq` of the next event to read, or the end.
     pub next: Seq,
     pub bytes: u64,
     /// When the event at `next` was published, in store time, if that is before `end`.
     pub next_at: Option<Timestamp>,
     end: Seq,
+    /// The events after `next`, unless it reads them all.
+    chosen: Option<std::vec::IntoIter<Seq>>,
     events_max: usize,
     bytes_max: u64,
 }
@@ -39,9 +41,17 @@ impl LogRead {
             bytes: 0,
             next_at: None,
             end: seqs.end,
+            chosen: None,
             events_max,
             bytes_max,
         }
+    }
+
+    /// A read of just these events. `seqs` rise.
+    pub fn of(seqs: Vec<Seq>, events_max: usize, bytes_max: u64) -> Self {
+        let (end, mut seqs) = (seqs.last().map_or(0, |last| last + 1), seqs.into_iter());
+        let read = Self::new(seqs.next().unwrap_or(end)..end, events_max, bytes_max);
+        Self { chosen: Some(seqs), ..read }
     }
 
     pub fn is_complete(&self) -> bool {
@@ -65,14 +75,14 @@ impl LogRead {
     }
 
     fn take_from(&mut self, chunk: &Chunk) -> Result<()> {
-        let mut events = chunk.events_from(self.next);
+        let mut event_at = chunk.events();
         while self.next < self.end.min(chunk.header.end.seq) {
             if self.events.len() >= self.events_max || self.bytes >= self.bytes_max {
                 self.next_at = Some(chunk.stored_at());
                 break;
             }
-            let event = events.next().ok_or_else(|| damaged("a chunk holds too few events"))??;
-            self.next += 1;
+            let event = event_at(self.next)?;
+            self.next = self.chosen.as_mut().map_or(Some(self.next + 1), Iterator::next).unwrap_or(self.end);
             self.bytes += event.size();
             self.events.push(Arc::new(event));
             self.offsets.push(chunk.offset);
@@ -103,8 +113,7 @@ impl<'a> Reader<'a> {
     }
 
     pub fn event(&mut self, seq: Seq) -> Result<Event> {
-        let chunk = self.chunk(seq)?;
-        chunk.events_from(seq).next().ok_or_else(|| self.missing(seq))?
+        self.chunk(seq)?.events()(seq)
     }
 
     /// The event with exactly this id, if the log still holds it.

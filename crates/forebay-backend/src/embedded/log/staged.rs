@@ -40,13 +40,26 @@ pub struct StagedLog<'a> {
     /// The last chunks written, for the cache.
     written: VecDeque<Chunk>,
     written_bytes: usize,
+    /// Each feed's floor before and after it was saved, in order.
+    floors: Vec<(Option<Seq>, Option<Seq>)>,
 }
 
 impl<'a> StagedLog<'a> {
     pub fn new(log: Arc<Log>, db: &'a Connection, clock: SavedClock) -> Self {
         let (head, ids) = (log.head(), log.epoch.ids());
         let SavedClock { latest: now, offset } = clock;
-        Self { head, log, db, ids, now, offset, builder: None, written: VecDeque::new(), written_bytes: 0 }
+        let (written, floors) = Default::default();
+        Self { head, log, db, ids, now, offset, builder: None, written, written_bytes: 0, floors }
+    }
+
+    /// A feed's stored floor has changed. It is `None` where there is no feed, or it needs nothing of the log.
+    pub fn move_floor(&mut self, from: Option<Seq>, to: Option<Seq>) {
+        self.floors.push((from, to));
+    }
+
+    /// No subscription needs an event before this one; `None` if none needs any.
+    pub fn first_needed(&self) -> Option<Seq> {
+        self.floors.iter().filter_map(|(_, to)| *to).chain(self.log.first_needed()).min()
     }
 
     pub fn reader(&mut self) -> Result<Reader<'_>> {
@@ -200,6 +213,7 @@ impl<'a> StagedLog<'a> {
     /// The first step after it.
     pub fn publish(self, cache: &Cache) {
         self.written.into_iter().for_each(|chunk| cache.insert(Arc::new(chunk)));
+        self.floors.into_iter().for_each(|(from, to)| self.log.floors.lock().shift(from, to));
         self.log.publish(self.head);
         self.log.count_change();
     }

@@ -6,18 +6,21 @@ use async_trait::async_trait;
 use forebay_core::clock::ClockOffset;
 use forebay_core::event::EventId;
 use forebay_core::feed::{
-    Entry, Extent, FeedStatus, InitialState, LogPosition, Rank, Reads, Request, Response, Row, SeekTo, Seq, Unfinished,
+    Entry, Extent, FeedStatus, InitialState, LogPosition, Rank, Reads, Request, Response, Route, Row, SeekTo, Seq,
+    Unfinished,
 };
 use forebay_core::repair::Repair;
 use forebay_core::time::Timestamp;
+use forebay_core::unstored::{Caps, Unstored};
 use tokio::sync::watch;
 
 use super::position::Positioner;
 use super::record::{FeedRecord, Fence, Seal};
+use super::together::Groups;
 use super::{changes, letters, reads, repairs, shelf};
 use crate::broker::check_lease;
 use crate::postgres::database::{Database, Sql, Transaction, signed};
-use crate::postgres::log::{HeadLock, Log, Reader};
+use crate::postgres::log::{HeadLock, Log, LogRead, Reader};
 use crate::postgres::shared::Shared;
 use crate::{
     Attached, Error, Feed, FeedSpec, Finished, Lease, LetterPage, LetterQuery, LetterReader, RepairStep, Result, clock,
@@ -29,6 +32,11 @@ struct PostgresFeed {
     lease: Option<Arc<dyn Lease>>,
     /// Ahead of the stored record by the reads of the log since the last commit.
     record: FeedRecord,
+    unstored: Unstored,
+    /// Set if it is routed.
+    groups: Option<Groups>,
+    /// That of the last request, for a seek.
+    route: Option<Box<Route>>,
     /// What held when it was attached. It ends when any of them changes.
     run: i64,
     ahead: ClockOffset,
@@ -50,27 +58,43 @@ pub async fn positioner<'a>(transaction: &'a Transaction, log: &'a Log, lock: He
     Ok(Positioner { transaction, reader: Reader::new(transaction, log, sighting), now: sighting.now })
 }
 
-pub async fn attach(shared: Arc<Shared>, log: Arc<Log>, spec: FeedSpec) -> Result<Attached> {
-    check_lease(spec.lease.as_deref())?;
+async fn last_rank(sql: &dyn Sql, record: &FeedRecord) -> Result<Option<Rank>> {
+    if record.least.shelved.is_some() { shelf::last_rank(sql, record.shelf_id, Seq::MAX).await } else { Ok(None) }
+}
+
+/// Makes the feed if it is new, ends any earlier attachment, and shelves what that left open.
+async fn take_over(shared: &Shared, log: &Log, spec: &FeedSpec) -> Result<(Option<Rank>, FeedRecord)> {
     let (transaction, asked_at) = (shared.database.begin().await?, clock::steady());
-    let positioner = positioner(&transaction, &log, HeadLock::Position).await?;
+    let positioner = positioner(&transaction, log, HeadLock::Position).await?;
     shared.clock.observe(asked_at, positioner.now);
-    let (Reader { run, head, .. }, mut record) = (&positioner.reader, positioner.attach(&spec).await?);
+    let (Reader { run, head, .. }, mut record) = (&positioner.reader, positioner.attach(spec).await?);
     let (run, head) = (*run, *head);
     record.fence = Fence { run: Some(run), epoch: spec.lease.as_ref().map(|lease| signed(lease.epoch())) };
     record.save(&transaction).await?;
-    let last_rank = match record.least.shelved {
-        Some(_) => shelf::last_rank(&transaction, record.shelf_id, Seq::MAX).await?,
-        None => None,
-    };
+    let last_rank = last_rank(&transaction, &record).await?;
     transaction.commit().await?;
-
     log.observe(run, head);
-    let log_extent = log.extent(run).ok_or_else(Error::feed_ended)?;
-    if record.state.cursor.seq > log.head().end.seq {
-        // The head was read before the feed's lock was had, and its last owner has read further since.
+    Ok((last_rank, record))
+}
+
+pub async fn attach(shared: Arc<Shared>, log: Arc<Log>, groups: &Groups, spec: FeedSpec) -> Result<Attached> {
+    check_lease(spec.lease.as_deref())?;
+    let may_only_read = spec.is_routed && !spec.sealed;
+    let as_stored = if may_only_read { groups.load(&shared.database, &log.name, &spec).await? } else { None };
+    let (last_rank, record) = match as_stored.filter(|record| record.seal.is_none() && !record.state.has_open()) {
+        // Its first commit fails if another has come between.
+        Some(mut record) => {
+            record.measure_shelf(&shared.database).await?;
+            (last_rank(&shared.database, &record).await?, record)
+        }
+        None => take_over(&shared, &log, &spec).await?,
+    };
+    let (run, (seen_run, head)) = (record.fence.run.unwrap_or_default(), log.seen());
+    if run != seen_run || record.state.cursor.seq > head.end.seq {
+        // Its last owner has read further than this server has seen the log reach.
         Reader::latest(&shared.database, &log).await?;
     }
+    let log_extent = log.extent(run).ok_or_else(Error::feed_ended)?;
     let extent = match record.seal {
         Some(Seal { end, last_delayed }) => {
             watch::Sender::new(Extent { end, readable: end.seq, last_delayed, ..Extent::default() })
@@ -83,6 +107,9 @@ pub async fn attach(shared: Arc<Shared>, log: Arc<Log>, spec: FeedSpec) -> Resul
         shared,
         log,
         lease: spec.lease,
+        unstored: Unstored::new(&record.state, spec.is_routed),
+        groups: spec.is_routed.then(|| groups.clone()),
+        route: None,
         record,
         run,
         ahead,
@@ -94,7 +121,9 @@ pub async fn attach(shared: Arc<Shared>, log: Arc<Log>, spec: FeedSpec) -> Resul
         losses_unreported: true,
         alive: true,
     };
-    feed.read_log(0).await?;
+    if !spec.is_routed {
+        feed.read_log(0).await?;
+    }
     let mut initial = InitialState { status: feed.status(), extent: initial_extent, last_rank };
     initial.status.shift(-ahead);
     Ok(Attached { feed: Box::new(feed), initial, extent: receiver })
@@ -120,8 +149,18 @@ impl PostgresFeed {
         let (cursor, end) = (self.record.state.cursor, self.extent.borrow().readable);
         let read = self.reader().read(cursor.seq..end, max, Reads::BYTES_MAX).await?;
         self.record.state.read_to(LogPosition { seq: read.next, bytes: cursor.bytes + read.bytes });
+        Ok(self.take_read(cursor.seq.., read))
+    }
+
+    async fn read_routed(&mut self, route: &Route, max: usize) -> Result<Vec<Entry>> {
+        let read = self.reader().read_at(&route.seqs_to_read(max), max, Reads::BYTES_MAX).await?;
+        self.record.state.read_routed(route, read.events.len())?;
+        Ok(self.take_read(route.matches.iter().map(|position| position.seq), read))
+    }
+
+    fn take_read(&mut self, seqs: impl Iterator<Item = Seq>, read: LogRead) -> Vec<Entry> {
         self.oldest_unread = read.next_at;
-        Ok((cursor.seq..).zip(read.events).map(|(seq, event)| Entry { row: Row::fresh(seq, &event), event }).collect())
+        seqs.zip(read.events).map(|(seq, event)| Entry { row: Row::fresh(seq, &event), event }).collect()
     }
 
     fn status(&mut self) -> FeedStatus {
@@ -133,6 +172,7 @@ impl PostgresFeed {
             oldest_shelved: self.record.least.shelved,
             next_timer: self.record.least.timer,
             added: std::mem::take(&mut self.added),
+            has_deferred: self.unstored.has_rejections(),
         }
     }
 
@@ -149,6 +189,9 @@ impl PostgresFeed {
         let positioner = positioner(&transaction, &self.log, HeadLock::Position).await?;
         let target = positioner.target(&self.record, &to).await?.inspect_err(|_| self.alive = true)?;
         self.record.lock_again(&transaction).await?;
+        if let Some(route) = self.route.take().filter(|_| !is_back) {
+            self.record.state.follow(*route, target)?;
+        }
         positioner.seek(&mut self.record, target, is_back).await?;
         self.record.save(&transaction).await?;
         transaction.commit().await
@@ -180,13 +223,25 @@ impl Feed for PostgresFeed {
     async fn exchange(&mut self, mut request: Request) -> Result<Response> {
         self.begin()?;
         request.shift(self.ahead);
-        let Request { changes, losses, reads, .. } = request;
-        if !changes.is_empty() || !losses.is_empty() {
+        let end = self.extent.borrow().end;
+        let caps = || {
+            let caps = self.log.settings().map(|settings| (settings.max_events, settings.max_bytes));
+            let (max_events, max_bytes) = caps.unwrap_or_default();
+            Caps { max_events, max_bytes, end: self.log.head().end }
+        };
+        let must_commit = self.unstored.begin(&mut self.record.state, &mut request, end, caps)?;
+        let Request { changes, losses, mut reads, .. } = request;
+        if must_commit {
             self.losses_unreported |= !losses.is_empty();
-            changes::commit(&self.shared.database, &mut self.record, &changes, losses).await?;
+            changes::commit(&self.shared.database, self.groups.as_ref(), &mut self.record, &changes, losses).await?;
         }
         let copies = self.hand_over_copies(reads.copies_after);
-        let mut log = self.read_log(reads.log).await?;
+        let route = reads.route.take();
+        let mut log = match &route {
+            Some(route) => self.read_routed(route, reads.log).await?,
+            None => self.read_log(reads.log).await?,
+        };
+        self.route = route;
         log.splice(..0, copies);
         let from_shelf = reads::from_shelf(&self.reader(), &self.record, &reads).await?;
         self.alive = true;

@@ -6,6 +6,7 @@ use forebay_core::ledger::Loss;
 
 use super::letters::{self, NewLetter};
 use super::record::FeedRecord;
+use super::together::Groups;
 use super::{dispositions, shelf};
 use crate::Result;
 use crate::postgres::database::Database;
@@ -16,11 +17,20 @@ fn is_only_progress(change: &Change) -> bool {
         if !dispositions::is_recorded(*disposition))
 }
 
-/// After an error, `feed` is half changed.
-pub async fn commit(database: &Database, feed: &mut FeedRecord, changes: &[Change], losses: Vec<Loss>) -> Result<()> {
+/// With `groups`, mere progress shares a statement with that of other feeds. After an error, `feed` is half changed.
+pub async fn commit(
+    database: &Database,
+    groups: Option<&Groups>,
+    feed: &mut FeedRecord,
+    changes: &[Change],
+    losses: Vec<Loss>,
+) -> Result<()> {
     if losses.is_empty() && changes.iter().all(is_only_progress) {
         feed.state.apply(changes, Vec::new())?;
-        return feed.save_progress(database).await;
+        return match groups {
+            Some(groups) => groups.save_progress(database, feed).await,
+            None => feed.save_progress(database).await,
+        };
     }
     losses.into_iter().for_each(|loss| feed.record_loss(loss));
     let (transaction, ranks) = (database.begin().await?, Vec::from_iter(ranks_named(changes)));

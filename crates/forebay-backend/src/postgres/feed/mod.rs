@@ -9,5 +9,6 @@ mod reads;
 pub mod record;
 mod repairs;
 pub mod shelf;
+pub mod together;
 
 pub use attached::{attach, positioner};

@@ -17,8 +17,8 @@ use crate::postgres::log::head::StoredPosition;
 use crate::postgres::log::{Head, unique_number};
 use crate::{Error, Result};
 
-const LOSSES: &str = "losses";
-const REPAIRS: &str = "repairs";
+pub const LOSSES: &str = "losses";
+pub const REPAIRS: &str = "repairs";
 
 /// The `progress` column. [`FeedRecord`] describes the fields.
 #[derive(Serialize, Deserialize)]
@@ -80,8 +80,8 @@ pub struct FeedRecord {
     pub id: i64,
     /// The `owner` of its shelf's rows, and of the copies that they need.
     pub shelf_id: i64,
-    /// Changes with each attachment, so that an earlier one cannot write.
-    attachment: i64,
+    /// Changes with each write, so that whoever has read an earlier state cannot write.
+    pub attachment: i64,
     pub fence: Fence,
     pub state: FeedState,
     /// The first event that the subscription has ever been given.
@@ -121,14 +121,25 @@ impl FeedRecord {
         let select =
             "SELECT attachment, progress FROM {schema}.feeds WHERE topic = $1 AND subscription = $2 FOR UPDATE";
         let Some(row) = transaction.query_opt(select, &[&topic, &subscription]).await? else { return Ok(None) };
-        let stored: StoredProgress = serde_json::from_slice(row.column(1)?).map_err(damaged)?;
-        let [events, bytes, delayed, tried] = stored.shelved;
-        let mut record = Self {
+        let mut record = Self::decode(topic, subscription, row.column(0)?, row.column(1)?)?;
+        for note in
+            transaction.query("SELECT kind, value FROM {schema}.feed_notes WHERE owner = $1", &[&record.id]).await?
+        {
+            record.take_note(note.column(0)?, note.column(1)?)?;
+        }
+        Ok(Some(record))
+    }
+
+    /// Without its notes.
+    pub fn decode(topic: &str, subscription: &str, attachment: i64, progress: &[u8]) -> Result<Self> {
+        let stored: StoredProgress = serde_json::from_slice(progress).map_err(damaged)?;
+        let ([events, bytes, delayed, tried], repairs) = (stored.shelved, Arc::<[Repair]>::default());
+        Ok(Self {
             topic: topic.into(),
             subscription: subscription.into(),
             id: stored.id,
             shelf_id: stored.shelf,
-            attachment: row.column(0)?,
+            attachment,
             state: FeedState {
                 cursor: stored.cursor,
                 open: stored.open.into_iter().map(|(start, end)| start..end).collect(),
@@ -140,19 +151,20 @@ impl FeedRecord {
             seal: stored.seal,
             last_letter: stored.letters,
             new_dispositions: stored.new_dispositions,
+            stored_repairs: repairs.clone(),
+            repairs,
             ..Self::default()
-        };
-        for note in
-            transaction.query("SELECT kind, value FROM {schema}.feed_notes WHERE owner = $1", &[&record.id]).await?
-        {
-            match note.column(0)? {
-                LOSSES => record.losses = serde_json::from_slice(note.column(1)?).map_err(damaged)?,
-                REPAIRS => record.repairs = serde_json::from_slice(note.column(1)?).map_err(damaged)?,
-                _ => {}
-            }
+        })
+    }
+
+    pub fn take_note(&mut self, kind: &str, value: &[u8]) -> Result<()> {
+        match kind {
+            LOSSES => self.losses = serde_json::from_slice(value).map_err(damaged)?,
+            REPAIRS => self.repairs = serde_json::from_slice(value).map_err(damaged)?,
+            _ => {}
         }
-        (record.stored_losses, record.stored_repairs) = (record.losses.clone(), record.repairs.clone());
-        Ok(Some(record))
+        (self.stored_losses, self.stored_repairs) = (self.losses.clone(), self.repairs.clone());
+        Ok(())
     }
 
     /// Locks the row of a feed that is attached.
@@ -200,19 +212,26 @@ impl FeedRecord {
     }
 
     /// One statement, which is enough when only open events have been finished.
-    pub async fn save_progress(&self, sql: &dyn Sql) -> Result<()> {
-        let floor = self.state.first_needed(self.least.seq);
-        // A sealed feed that has finished everything needs nothing of the log.
-        let floor = self.seal.is_none_or(|seal| floor < seal.end.seq).then_some(signed(floor));
-        let update = "UPDATE {schema}.feeds SET floor = $4, progress = $5
+    pub async fn save_progress(&mut self, sql: &dyn Sql) -> Result<()> {
+        let update = "UPDATE {schema}.feeds SET attachment = $3 + 1, floor = $4, progress = $5
             WHERE topic = $1 AND subscription = $2 AND attachment = $3 AND ($6 IS NULL OR {run} = $6)
             AND ($7 IS NULL OR EXISTS (SELECT FROM {schema}.leases WHERE subscription = $2 AND epoch = $7 AND holder IS NOT NULL))
             RETURNING set_config('synchronous_commit', 'on', true)";
-        let (Fence { run, epoch }, progress) = (self.fence, self.progress()?);
+        let (Fence { run, epoch }, floor, progress) = (self.fence, self.floor(), self.progress()?);
         let saved = sql
             .query(update, &[&self.topic, &self.subscription, &self.attachment, &floor, &progress, &run, &epoch])
             .await?;
-        if saved.is_empty() { Err(self.refusal(sql).await) } else { Ok(()) }
+        if saved.is_empty() {
+            return Err(self.refusal(sql).await);
+        }
+        self.attachment += 1;
+        Ok(())
+    }
+
+    /// The first event that it needs. A sealed feed that has finished everything needs nothing of the log.
+    pub fn floor(&self) -> Option<i64> {
+        let floor = self.state.first_needed(self.least.seq);
+        self.seal.is_none_or(|seal| floor < seal.end.seq).then_some(signed(floor))
     }
 
     async fn refusal(&self, sql: &dyn Sql) -> Error {
@@ -225,7 +244,7 @@ impl FeedRecord {
         transaction.execute(upsert, &[&self.id, &kind, &value]).await.map(drop)
     }
 
-    fn progress(&self) -> Result<Vec<u8>> {
+    pub fn progress(&self) -> Result<Vec<u8>> {
         let FeedState { cursor, ref open, ref open_copies, tally, shelved } = self.state;
         let Self { id, shelf_id: shelf, origin, seal, last_letter: letters, new_dispositions, .. } = *self;
         let open = open.iter().map(|seqs| (seqs.start, seqs.end)).collect();

@@ -14,5 +14,5 @@ pub use appender::{Appender, Incoming};
 pub use chunk::Stored;
 pub use head::{Head, HeadLock};
 pub use id::unique_number;
-pub use reader::Reader;
+pub use reader::{LogRead, Reader};
 pub use registry::{Log, Logs};

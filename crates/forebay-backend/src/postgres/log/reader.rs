@@ -20,14 +20,14 @@ const LOOK_UPS_AT_ONCE: usize = 256;
 /// One page of a search looks through this many events.
 const SEARCH_EVENTS_MAX: u64 = 100_000;
 
-/// Consecutive events.
+/// Events in their order.
 #[derive(Default)]
 pub struct LogRead {
     pub events: Vec<Arc<Event>>,
-    /// The `seq` after them.
+    /// The `seq` after the last.
     pub next: Seq,
     pub bytes: u64,
-    /// When the event at `next` was published, if that is in the range that was asked for.
+    /// When the first event was published that was asked for and left out.
     pub next_at: Option<Timestamp>,
 }
 
@@ -85,8 +85,32 @@ impl<'a> Reader<'a> {
         Ok(read)
     }
 
+    /// As [`Self::read`], of just these events. `seqs` rise.
+    pub async fn read_at(&self, seqs: &[Seq], events_max: usize, bytes_max: u64) -> Result<LogRead> {
+        let mut read = LogRead::default();
+        let take = |stored: Stored<'_>| {
+            if read.events.len() >= events_max || read.bytes >= bytes_max {
+                read.next_at = Some(stored.published_at);
+                return Ok(false);
+            }
+            (read.next, read.bytes) = (stored.position.seq + 1, read.bytes + stored.record.body.len() as u64);
+            read.events.push(Arc::new(stored.decode()?));
+            Ok(true)
+        };
+        self.visit_while(seqs, take).await?;
+        Ok(read)
+    }
+
     /// Calls `visit` for each of these events. `seqs` rise.
-    pub async fn visit(&self, mut seqs: &[Seq], mut visit: impl FnMut(Stored<'_>) -> Result<()> + Send) -> Result<()> {
+    pub async fn visit(&self, seqs: &[Seq], mut visit: impl FnMut(Stored<'_>) -> Result<()> + Send) -> Result<()> {
+        self.visit_while(seqs, |stored| visit(stored).map(|()| true)).await
+    }
+
+    async fn visit_while(
+        &self,
+        mut seqs: &[Seq],
+        mut visit: impl FnMut(Stored<'_>) -> Result<bool> + Send,
+    ) -> Result<()> {
         while let Some(&first) = seqs.first() {
             let chunks = match self.log.cached(self.run, first) {
                 Some(chunk) => vec![chunk],
@@ -95,7 +119,9 @@ impl<'a> Reader<'a> {
             for stored in chunks.iter().flat_map(|chunk| chunk.events_from(first)) {
                 if let Some(rest) = seqs.strip_prefix(&[stored.position.seq]) {
                     seqs = rest;
-                    visit(stored)?;
+                    if !visit(stored)? || seqs.is_empty() {
+                        return Ok(());
+                    }
                 }
             }
             if seqs.first() == Some(&first) {

@@ -65,6 +65,17 @@ impl Log {
         self.view.lock().head
     }
 
+    /// The run in which [`Self::head`] was seen, and that head.
+    pub fn seen(&self) -> (i64, Head) {
+        let view = self.view.lock();
+        (view.run, view.head)
+    }
+
+    /// Listens to the present run's extents.
+    pub fn subscribe(&self) -> watch::Receiver<Extent> {
+        self.view.lock().extent.subscribe()
+    }
+
     pub fn settings(&self) -> Option<Arc<TopicSettings>> {
         self.settings.lock().clone()
     }

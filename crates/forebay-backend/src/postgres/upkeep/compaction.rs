@@ -30,24 +30,30 @@ pub fn has_grown(settled_size: u64, size: u64) -> bool {
     size > 2 * settled_size + SLACK_BYTES
 }
 
-/// Returns about the size that the table has now, or `None` if it is to be looked at again later.
-pub async fn run(database: &Database, table: &str, size: u64) -> Result<Option<u64>> {
+pub enum Outcome {
+    /// About the size that the table has now.
+    Settled(u64),
+    TooLarge,
+    GaveWay,
+}
+
+pub async fn run(database: &Database, table: &str, size: u64) -> Result<Outcome> {
     let measure = format!(
         "SELECT count(*), coalesce(sum(bytes), 0) FROM (SELECT pg_column_size(whole.*) AS bytes FROM {{schema}}.{table} whole LIMIT $1) live"
     );
     let live = database.query_one(&measure, &[&signed(ROWS_MAX + 1)]).await?;
     let (rows, needed) = (live.count(0)?, live.count(1)? + live.count(0)? * ROW_OVERHEAD);
     if rows > ROWS_MAX || needed > BYTES_MAX {
-        return Ok(None);
+        return Ok(Outcome::TooLarge);
     } else if size < 3 * needed {
-        return Ok(Some(size));
+        return Ok(Outcome::Settled(size));
     }
     if database.is_being_dumped().await? {
-        return Ok(None);
+        return Ok(Outcome::GaveWay);
     }
     let (transaction, table) = (database.begin().await?, format!("{{schema}}.{table}"));
     if !transaction.try_lock(&table).await? {
-        return Ok(None);
+        return Ok(Outcome::GaveWay);
     }
     let rewrite = format!(
         "DO $$ DECLARE kept {table}[] := ARRAY(SELECT whole FROM {table} whole); BEGIN
@@ -55,5 +61,5 @@ pub async fn run(database: &Database, table: &str, size: u64) -> Result<Option<u
         END $$"
     );
     transaction.batch(&rewrite).await?;
-    Ok(transaction.commit_truncation().await?.then_some(needed))
+    Ok(if transaction.commit_truncation().await? { Outcome::Settled(needed) } else { Outcome::GaveWay })
 }

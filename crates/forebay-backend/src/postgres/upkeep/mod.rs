@@ -6,6 +6,7 @@ mod trimming;
 
 use std::time::Duration;
 
+use compaction::Outcome;
 use segments::{Progress, SEGMENTS, Size};
 use tokio::time::{Instant, sleep};
 
@@ -18,6 +19,8 @@ const TICK: Duration = Duration::from_secs(1);
 const BUSY_GAP: Duration = Duration::from_millis(20);
 /// How long a table is left alone after its lock was refused. Each try holds up its users for a moment.
 const GIVE_WAY_FOR: Duration = Duration::from_secs(3);
+/// How long a table is left alone that has too many rows to compact. Counting them is work, even on an idle server.
+const TOO_LARGE_FOR: Duration = Duration::from_secs(30);
 
 pub struct Upkeep<'a> {
     shared: &'a Shared,
@@ -39,14 +42,14 @@ impl<'a> Upkeep<'a> {
     }
 
     pub async fn run(mut self) {
-        let (mut has_more, mut last_error) = (false, None);
+        let (mut has_more, mut last_error, mut rests) = (false, None, trimming::Rests::new());
         loop {
             sleep(if has_more { BUSY_GAP } else { TICK }).await;
             if self.shared.problem.lock().is_some() {
                 has_more = false;
                 continue;
             }
-            let outcomes = [trimming::run(self.shared).await, self.free_space().await];
+            let outcomes = [trimming::run(self.shared, &mut rests).await, self.free_space().await];
             has_more = outcomes.contains(&Ok(true));
             let error = outcomes.into_iter().find_map(Result::err);
             if let Some(error) = error.as_ref().filter(|_| error != last_error) {
@@ -71,8 +74,9 @@ impl<'a> Upkeep<'a> {
             *settled = size.total.min(*settled);
             if compaction::has_grown(*settled, size.total) && Instant::now() >= *look_at {
                 match compaction::run(database, table, size.total).await? {
-                    Some(size) => *settled = size,
-                    None => *look_at = Instant::now() + GIVE_WAY_FOR,
+                    Outcome::Settled(size) => *settled = size,
+                    Outcome::TooLarge => *look_at = Instant::now() + TOO_LARGE_FOR,
+                    Outcome::GaveWay => *look_at = Instant::now() + GIVE_WAY_FOR,
                 }
             }
         }

@@ -8,6 +8,7 @@ use forebay_core::feed::Seq;
 use forebay_core::settings::TopicSettings;
 use forebay_core::time::Timestamp;
 use forebay_core::trim::{TrimBounds, trim_point};
+use tokio::time::Instant;
 
 use crate::Result;
 use crate::postgres::database::{Columns, Sql, each};
@@ -15,16 +16,24 @@ use crate::postgres::log::head::{self, Sighting};
 use crate::postgres::log::{Head, HeadLock, Log, Reader, keys};
 use crate::postgres::shared::Shared;
 
+/// Finding a topic's floor reads all its feeds, since an index would slow every ack. So the more it has, the longer it
+/// rests afterwards: by this much for each.
+const REST_PER_FEED: Duration = Duration::from_micros(200);
+
+/// For each topic, when its floor may be looked for again.
+pub type Rests = HashMap<String, Instant>;
+
 /// Says whether there is more to do at once.
-pub async fn run(shared: &Shared) -> Result<bool> {
+pub async fn run(shared: &Shared, rests: &mut Rests) -> Result<bool> {
     let (now, mut has_more, mut over_limits) = (shared.clock.now(), false, Vec::new());
+    rests.retain(|_, until| *until > Instant::now());
     for log in shared.logs.all() {
         let (head, Some(settings)) = (log.head(), log.settings()) else { continue };
         let keys_until = now - if head.exists { settings.dedup_window } else { Duration::ZERO };
         if head.oldest_key.is_some_and(|oldest| oldest <= keys_until) {
             has_more |= expire_keys(shared, &log, keys_until).await?;
         }
-        if may_trim(&head, &settings, now, Some(Seq::MAX)) {
+        if may_trim(&head, &settings, now, Some(Seq::MAX)) && !rests.contains_key(&log.name) {
             over_limits.push((log, settings));
         }
     }
@@ -34,7 +43,8 @@ pub async fn run(shared: &Shared) -> Result<bool> {
     let floors = floors(&shared.database, &each(&over_limits, |(log, _)| log.name.as_str())).await?;
     let mut outcome = Ok(has_more);
     for (log, settings) in &over_limits {
-        let floor = floors.get(&log.name).copied();
+        let (floor, feeds) = floors.get(&log.name).copied().unzip();
+        rests.extend(feeds.map(|feeds| (log.name.clone(), Instant::now() + REST_PER_FEED * feeds)));
         // One topic that is locked or damaged must not keep the others from being trimmed.
         if may_trim(&log.head(), settings, now, floor)
             && let Err(error) = trim(shared, log, settings, now, floor).await
@@ -54,11 +64,12 @@ fn may_trim(head: &Head, settings: &TopicSettings, now: Timestamp, finished: Opt
     trim_point(TrimBounds { past_retention: bound(is_old), over_caps: bound(is_large), finished }) > head.first.seq
 }
 
-/// For each of these topics, the first event that some subscription has not finished.
-async fn floors(sql: &dyn Sql, topics: &[&str]) -> Result<HashMap<String, Seq>> {
-    let select =
-        "SELECT topic, min(floor) FROM {schema}.feeds WHERE topic = ANY($1) AND floor IS NOT NULL GROUP BY topic";
-    sql.query(select, &[&topics]).await?.iter().map(|row| Ok((row.column(0)?, row.count(1)?))).collect()
+/// For each of these topics, the first event that some subscription has not finished, and how many need any.
+async fn floors(sql: &dyn Sql, topics: &[&str]) -> Result<HashMap<String, (Seq, u32)>> {
+    let select = "SELECT topic, min(floor), count(*) FROM {schema}.feeds WHERE topic = ANY($1) AND floor IS NOT NULL
+        GROUP BY topic";
+    let rows = sql.query(select, &[&topics]).await?;
+    rows.iter().map(|row| Ok((row.column(0)?, (row.count(1)?, row.count(2)?.try_into().unwrap_or(u32::MAX))))).collect()
 }
 
 async fn trim(
@@ -83,7 +94,7 @@ async fn trim(
     let transaction = shared.database.begin().await?;
     let Sighting { run, mut head, .. } = log.lock(&transaction, HeadLock::Trim).await?;
     // Since the point was found, a subscription may have been created, or moved back by a seek.
-    let is_needed = floors(&transaction, &[&log.name]).await?.into_values().any(|floor| floor < point);
+    let is_needed = floors(&transaction, &[&log.name]).await?.into_values().any(|(floor, _)| floor < point);
     if is_needed || run != reader.run || point <= head.first.seq {
         return Ok(());
     }

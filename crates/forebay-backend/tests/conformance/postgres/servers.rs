@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use forebay_backend::postgres::Postgres;
-use forebay_backend::{Backend, Claim, Error, FeedSpec, Lease, Result, clock};
-use forebay_core::feed::Request;
+use forebay_backend::{Backend, Claim, Error, FeedSpec, Lease, PassOver, Result, clock};
+use forebay_core::feed::{Reads, Request, Route};
 use forebay_core::ledger::Disposition;
 use forebay_core::settings::BackendSettings;
 use futures_util::future::join_all;
@@ -108,6 +108,34 @@ async fn a_pool_of_three_serves_any_number_of_subscriptions_and_idle_ones_write_
 }
 
 #[tokio::test]
+async fn routed_feeds_attach_without_a_write_and_share_a_commit_that_no_locked_row_holds_up() {
+    let schema = Schema::new().await;
+    let topic = open(&schema.backend(), "t").await;
+    let specs = Vec::from_iter((0..20).map(|index| FeedSpec { is_routed: true, ..feed_spec(&format!("s{index}")) }));
+    join_all(specs.iter().map(async |spec| topic.create_subscription(spec.clone()).await.unwrap())).await;
+    publish(&topic, 0..3).await;
+    let lock = schema.session().await;
+    lock.run("BEGIN; LOCK feeds IN EXCLUSIVE MODE").await;
+    let mut readers =
+        join_all(specs.into_iter().map(async |spec| Reader::new(topic.attach(spec).await.unwrap()))).await;
+
+    lock.run("COMMIT; BEGIN; SELECT FROM feeds WHERE subscription = 's0' FOR UPDATE").await;
+    let commits = join_all(readers.iter_mut().map(async |reader| {
+        let route = Route { through: reader.extent.borrow().end, must_store: true, ..Route::default() };
+        reader.read(Reads { route: Some(route.into()), ..Reads::default() }).await
+    }));
+    let moved =
+        async |what: &str| schema.sql.value::<i64>(&format!("SELECT count({what}) FROM feeds WHERE floor = 4")).await;
+    let release = async {
+        until("the others to commit", async || (moved("*").await == 19).then_some(())).await;
+        assert_eq!(moved("DISTINCT xmin::text").await, 1);
+        lock.run("COMMIT").await;
+    };
+    tokio::join!(commits, release);
+    assert_eq!(moved("*").await, 20);
+}
+
+#[tokio::test]
 async fn a_delay_keeps_its_length_and_a_lease_its_term_when_the_clocks_differ() {
     const HOUR: Duration = Duration::from_secs(3600);
     let schema = Schema::new().await;
@@ -164,11 +192,19 @@ async fn an_owner_that_still_trusts_its_lease_is_fenced_by_its_epoch() {
     publish(&topic, 0..1).await;
     let mut stale = Reader::new(topic.attach(spec.clone()).await.unwrap());
     let changes = vec![stale.take(1).await[0].finish(Disposition::Acked)];
+    let mut routed = Reader::new(topic.attach(FeedSpec { is_routed: true, ..spec.clone() }).await.unwrap());
+    let through = stale.status.cursor;
 
     schema.sql.run("UPDATE holders SET renewed_at = 0").await;
     let heir = own(&other, "s", SECOND).await;
     assert_eq!(stale.exchange(Request { changes, ..Request::default() }).await.err(), Some(Error::Fenced));
     assert_eq!(topic.attach(spec.clone()).await.err(), Some(Error::Fenced));
+    assert_eq!(topic.attach(FeedSpec { is_routed: true, ..spec.clone() }).await.err(), Some(Error::Fenced));
+    let reads =
+        Reads { route: Some(Route { through, must_store: true, ..Route::default() }.into()), ..Reads::default() };
+    assert_eq!(routed.exchange(Request { reads, ..Request::default() }).await.err(), Some(Error::Fenced));
+    let passing = PassOver { subscription: "s".into(), lease: spec.lease.clone(), from: 1, to: through };
+    topic.pass_over(vec![passing]).await.unwrap();
     assert_eq!(topic.delete_subscription(spec.clone()).await, Err(Error::Fenced));
     until("the old owner to find out", async || (!lease.is_valid()).then_some(())).await;
     let spec = FeedSpec { lease: Some(heir), ..spec };

@@ -36,8 +36,14 @@ async fn attach(backend: &Arc<dyn Backend>, topic: &Arc<dyn Topic>) -> Reader {
     let Claim::Owned(lease) = backend.coordinator().unwrap().claim("s", "http://127.0.0.1:1").await.unwrap() else {
         panic!("the subscription is taken")
     };
-    let spec =
-        FeedSpec { subscription: "s".into(), group: None, start: Start::Earliest, sealed: false, lease: Some(lease) };
+    let spec = FeedSpec {
+        subscription: "s".into(),
+        group: None,
+        start: Start::Earliest,
+        sealed: false,
+        is_routed: false,
+        lease: Some(lease),
+    };
     Reader::new(topic.attach(spec).await.unwrap())
 }
 
@@ -156,7 +162,7 @@ async fn idle_subscriptions_cost_no_commands_of_their_own() {
     let mut readers = Vec::new();
     for index in 0..50 {
         let (subscription, start) = (format!("s{index}"), Start::Earliest);
-        let spec = FeedSpec { subscription, group: None, start, sealed: false, lease: None };
+        let spec = FeedSpec { subscription, group: None, start, sealed: false, is_routed: false, lease: None };
         readers.push(Reader::new(topic.attach(spec).await.unwrap()));
     }
     publish(&topic, 0..1).await;

@@ -18,6 +18,7 @@ type Review<'a> = Warnings<'a, SubscriptionSettings>;
 pub fn subscription_conflicts(engine: &EngineSettings, subscription: Named<SubscriptionSettings>) -> Vec<SettingError> {
     let mut review = Warnings::about("subscription", subscription);
     review.keys_of_a_push(engine);
+    review.matching();
     review.bound(engine);
     review.retries();
     review.absence();
@@ -49,6 +50,22 @@ impl Review<'_> {
             }
         } else if let Some(most) = engine.max_push_connections.filter(|most| settings.concurrency > Some(*most)) {
             self.add_if_chosen("concurrency", format!("is above the server's max_push_connections ({most})"));
+        }
+    }
+
+    fn matching(&mut self) {
+        let resolved = self.resolved;
+        for condition in resolved.settings.matching.iter().flat_map(|rule| rule.conditions()) {
+            let name = condition.name;
+            if let Some(bare) = name.strip_prefix("attributes.") {
+                self.add("match", format!("looks for an attribute named {name:?}; write {bare:?} alone"));
+            } else if name.starts_with("data.") {
+                self.add("match", format!("looks for an attribute named {name:?}; only a filter can read the body"));
+            }
+            if let Some(value) = condition.values().find(|value| value.strip_suffix('*').unwrap_or(value).contains('*'))
+            {
+                self.add("match", format!("takes the inner * of {value:?} as it is; only a final * matches any rest"));
+            }
         }
     }
 

@@ -49,6 +49,9 @@ pub(super) fn evaluate(
     let (subject, events) =
         (Subject::new("subscription", subscription), Evaluator::events(response).cloned().collect());
     let each = move |event: &Arc<Event>, effort: Effort| {
+        if let Some(rejection) = evaluator.unmatched(event) {
+            return Some(rejection);
+        }
         let data = if evaluator.reads_data() { Some(effort.parse(&event.body)?) } else { None };
         evaluator.evaluate_within(event, data.as_deref(), effort.steps())
     };
