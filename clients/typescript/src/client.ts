@@ -58,6 +58,7 @@ export interface Status {
   circuit_state: string;
   lag_seconds: number;
   seconds_until_loss: number | null;
+  loss_unknown: boolean;
   ledger: Record<Count, number> & { exact: boolean };
   repairs: Repair[];
   settings: ResolvedSettings;

@@ -22,6 +22,11 @@ pub trait Driver {
     type Operation;
     type Seek;
     type Error;
+
+    /// The error in words, for findings.
+    fn reason(_: &Self::Error) -> String {
+        String::new()
+    }
 }
 
 /// A reason to hold a subscription back. Several may apply at once, and whoever set one lifts it.
@@ -216,6 +221,7 @@ impl<D: Driver> Attachments<D> {
         if self.leases.remove(backend).is_some() {
             for (id, feed) in self.feeds.iter_mut().enumerate().filter(|(_, feed)| &*feed.source.backend == backend) {
                 dispatcher.handle_detached(now, id);
+                dispatcher.forget_unwritten(id);
                 feed.request = None;
                 match feed.stage {
                     Stage::Idle(_) => feed.stage = Stage::Detached { retry_at: now },
@@ -294,7 +300,7 @@ impl<D: Driver> Attachments<D> {
                 Stage::Idle(feed)
             }
             Completion::Attach(Err(error)) | Completion::Exchange(Err(error)) => {
-                dispatcher.handle_detached(now, id);
+                dispatcher.handle_failed(now, id, D::reason(&error));
                 (attachment.failure, attachment.has_just_failed, attachment.request) = (Some(error), true, None);
                 Stage::Detached { retry_at: now + RETRY_GAP }
             }
@@ -435,8 +441,7 @@ impl<D: Driver> Attachment<D> {
             self.request_is_next = true;
             Some(Action::Operate { feed, operation })
         } else if let Some(request) = self.request.take() {
-            // Publishing dead letters waits for as long as their topic is down.
-            self.stage = Stage::Busy { since: request.forwards.is_empty().then_some(now) };
+            self.stage = Stage::Busy { since: Some(now) };
             Some(Action::Exchange { feed, request })
         } else {
             self.stage = Stage::Idle(feed);

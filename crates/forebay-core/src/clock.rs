@@ -199,9 +199,8 @@ impl Request {
             Change::DeadLetter { letter, .. } => Some(&mut letter.failed_at),
             _ => None,
         });
-        let forwarded = self.forwards.iter_mut().map(|forward| &mut forward.letter.failed_at);
         let lost = self.losses.iter_mut().map(|loss| &mut loss.at);
-        kept.chain(forwarded).chain(lost).for_each(|time| *time = *time + wall_offset);
+        kept.chain(lost).for_each(|time| *time = *time + wall_offset);
     }
 }
 

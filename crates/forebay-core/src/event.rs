@@ -81,6 +81,7 @@ impl NewEvent {
             attributes: self.attributes,
             body: self.body,
             published_at,
+            arrived_at: None,
             deliver_at: self.delay.filter(|delay| !delay.is_zero()).map(|delay| published_at + delay),
         }
     }
@@ -101,12 +102,21 @@ pub struct Event {
     pub published_at: Timestamp,
     /// When a delayed event becomes due.
     pub deliver_at: Option<Timestamp>,
+    /// When it reached its broker, if its producer stamped it with an earlier time.
+    #[doc(hidden)]
+    pub arrived_at: Option<Timestamp>,
 }
 
 impl Event {
     /// What the event counts for in `max_bytes` and `max_backlog_bytes`: its body.
     pub fn size(&self) -> u64 {
         self.body.len() as u64
+    }
+
+    /// Its deadlines and its age run from here.
+    #[doc(hidden)]
+    pub fn arrival(&self) -> Timestamp {
+        self.arrived_at.unwrap_or(self.published_at)
     }
 
     /// The body, parsed as JSON. It may start with a byte-order mark.

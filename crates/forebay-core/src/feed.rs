@@ -60,6 +60,8 @@ pub struct Lane(pub i64);
 impl Lane {
     /// Of an event that waits for no other.
     pub const NONE: Self = Self(0);
+    /// Of the events that have an [`Ending`]. No value hashes to it.
+    pub const SPENT: Self = Self(4);
 }
 
 /// The history of an event that has failed at least once.
@@ -83,6 +85,27 @@ pub struct Tries {
     pub cause: Option<Cause>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
+    /// Set once the event is *spent*: it is never delivered again, and only waits to be ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ending: Option<Box<Ending>>,
+}
+
+/// What is still to be done with a spent event. This is a stored format.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Ending {
+    /// It becomes a dead letter, and is not discarded.
+    pub is_kept: bool,
+    pub copy_to: CopyTo,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CopyTo {
+    Nowhere,
+    /// The subscription's, whichever that is by then.
+    DeadLetterTopic,
+    /// A handler's own.
+    Topic(String),
 }
 
 /// What the shelf keeps of an unfinished event. The event itself stays where it is.
@@ -115,8 +138,8 @@ impl Row {
             copy: None,
             lane: Lane::NONE,
             size: event.size(),
-            born: event.published_at,
-            since: event.deliver_at.unwrap_or(event.published_at),
+            born: event.arrival(),
+            since: event.deliver_at.unwrap_or(event.arrival()),
             timer: event.deliver_at.is_some(),
             tries: None,
         }
@@ -126,6 +149,10 @@ impl Row {
     pub fn redriven(seq: Seq, copy: u64, event: &Event, now: Timestamp) -> Self {
         let rank = Rank::redriven(copy);
         Self { rank, copy: Some(copy), born: now, since: now, timer: true, ..Self::fresh(seq, event) }
+    }
+
+    pub fn ending(&self) -> Option<&Ending> {
+        self.tries.as_ref()?.ending.as_deref()
     }
 
     /// Whether the ledger counts it as `delayed`.
@@ -201,6 +228,18 @@ pub struct Extent {
     /// Rises when the back end has changed the [`FeedStatus`] by itself, or the feed has failed. The dispatcher then
     /// sends a request to find out.
     pub revision: u64,
+    pub limit: BrokerLimit,
+}
+
+/// What may make a broker drop a feed's unfinished events, beside the topic's retention.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum BrokerLimit {
+    #[default]
+    None,
+    /// A limit on the topic's size, once about this many more events have been published.
+    Room(u32),
+    /// The broker does not say when it drops them.
+    Unknown,
 }
 
 /// The state of a feed after a request, or on attaching.
@@ -368,8 +407,8 @@ pub struct Request {
     pub changes: Vec<Change>,
     /// The runs that this request's [`Disposition::Lost`] changes make up, for [`Losses::record`].
     pub losses: Vec<Loss>,
-    /// What the driver publishes before the back end sees the request.
-    pub forwards: Vec<Forward>,
+    /// For each [`Change::DeadLetter`] in turn, the row that its event gets if the letter is refused.
+    pub spent_rows: Vec<Row>,
     pub reads: Reads,
     /// If its changes only finish open events as filtered, the back end may count them and write nothing. It stores
     /// them with its next commit, or at the next request without this.
@@ -377,22 +416,29 @@ pub struct Request {
 }
 
 impl Request {
-    /// An event that its dead-letter topic will never take stays as a dead letter, even if it was to be discarded.
-    pub fn keep_unforwarded(&mut self, Forward { event_ref, letter, .. }: Forward) {
-        let discards =
-            |change: &&mut Change| matches!(change, Change::Finish { event_ref: other, .. } if *other == event_ref);
-        if let Some(change) = self.changes.iter_mut().find(discards) {
-            *change = Change::DeadLetter { event_ref, letter: Box::new(letter) };
-        }
+    pub fn letters(&self) -> impl Iterator<Item = &DeadLetter> {
+        self.changes.iter().filter_map(|change| match change {
+            Change::DeadLetter { letter, .. } => Some(&**letter),
+            _ => None,
+        })
     }
-}
 
-/// A letter on its way to a `dead_letter_topic`.
-#[derive(Clone, Debug)]
-pub struct Forward {
-    pub topic: String,
-    pub event_ref: EventRef,
-    pub letter: DeadLetter,
+    /// Shelves as spent the events of those [letters](Self::letters) whose index `is_refused`, and returns their rows.
+    pub fn put_off_letters(&mut self, is_refused: impl Fn(usize) -> bool) -> Vec<Row> {
+        let letters = self.changes.iter_mut().filter(|change| matches!(change, Change::DeadLetter { .. }));
+        let mut rows = Vec::new();
+        for (index, (change, row)) in letters.zip(std::mem::take(&mut self.spent_rows)).enumerate() {
+            let Change::DeadLetter { event_ref, letter } = change else { continue };
+            if is_refused(index) {
+                *change = match event_ref.row {
+                    Some(from) => Change::Rewrite { from, row: Box::new(row.clone()) },
+                    None => Change::Shelve(Box::new(Entry { row: row.clone(), event: letter.event.clone() })),
+                };
+                rows.push(row);
+            }
+        }
+        rows
+    }
 }
 
 /// Entries from the shelf.
@@ -431,6 +477,15 @@ pub struct Response {
     pub oldest: Vec<Row>,
     /// One for each of [`Reads::find`].
     pub found: Vec<Found>,
+    pub refused_letters: Option<Box<RefusedLetters>>,
+}
+
+/// A broker has taken a request's changes apart from some dead letters, whose events now have these rows.
+#[derive(Clone, Debug)]
+pub struct RefusedLetters {
+    pub rows: Vec<Row>,
+    /// The broker's own words, with no secret in them.
+    pub reason: String,
 }
 
 /// Where a seek puts a subscription.

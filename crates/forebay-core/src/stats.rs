@@ -1,5 +1,6 @@
 //! What a dispatcher can say about itself at one instant. Status, forecasts and findings are made from these.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -8,6 +9,7 @@ use utoipa::ToSchema;
 use crate::cause::{Cause, CauseCounts, DeliveryError};
 use crate::dispatcher::Disabling;
 use crate::event::EventId;
+use crate::feed::BrokerLimit;
 use crate::ledger::{Ledger, Loss};
 use crate::recent_mean::RecentMean;
 use crate::settings::Mode;
@@ -105,6 +107,17 @@ pub struct Blocker {
     pub failed_at: Timestamp,
 }
 
+/// Why events that have used up their attempts cannot be ended.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LetterFailure {
+    pub since: Timestamp,
+    /// The failures in a row.
+    pub count: u32,
+    /// The `dead_letter_topic` that does not take their copies; `None` if the back end does not take their letters.
+    pub topic: Option<String>,
+    pub reason: String,
+}
+
 /// One subscription on one topic.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FeedStats {
@@ -128,6 +141,8 @@ pub struct FeedStats {
     /// The events that wait behind failing ones, among those read so far.
     pub blocked: u64,
     pub losses: Vec<Loss>,
+    pub broker_limit: BrokerLimit,
+    pub letter_failure: Option<Arc<LetterFailure>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -154,7 +154,8 @@ impl Feed {
         let (timers, oldest) = (timers.map(row).collect(), self.by_age.iter().take(reads.oldest).map(row).collect());
         let read = self.read_log(log, reads.route.as_deref(), reads.log, budget);
         let found = reads.find.iter().map(|id| self.find(log, id)).collect();
-        Response { status: self.status(log, has_losses), log: read, queue, lanes, timers, oldest, found }
+        let status = self.status(log, has_losses);
+        Response { status, log: read, queue, lanes, timers, oldest, found, refused_letters: None }
     }
 
     /// Moves to `seq`. The feed must then be attached afresh.

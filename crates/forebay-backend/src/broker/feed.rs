@@ -1,15 +1,18 @@
 //! A [`Feed`] made of an adapter's [`Source`]. Its `seq`s count the events handed over in this attachment.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use forebay_core::event::EventId;
 use forebay_core::feed::{
-    Entry, Extent, FeedStatus, Found, InitialState, LogPosition, Reads, Request, Response, SeekTo, Unfinished,
+    Entry, Extent, FeedStatus, Found, InitialState, LogPosition, Reads, RefusedLetters, Request, Response, SeekTo,
+    Unfinished,
 };
 use forebay_core::ledger::Losses;
 use forebay_core::repair::Repair;
+use forebay_core::time::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
@@ -24,7 +27,8 @@ pub async fn attach(scratch: &Path, parts: AttachedSource) -> Result<Attached> {
     let AttachedSource { source, lag, unacked_max } = parts;
     let cursor = LogPosition { seq: 1, bytes: 0 };
     let (extent, receiver) = watch::channel(Extent::default());
-    let extent_sender = Arc::new(ExtentSender { lag, extent, cursor: Mutex::new(Some((cursor, unacked_max))) });
+    let (oldest, position) = (Mutex::default(), Mutex::new(Some((cursor, unacked_max))));
+    let extent_sender = Arc::new(ExtentSender { lag, extent, cursor: position, oldest });
     extent_sender.announce();
     let follower = AbortOnDropHandle::new(tokio::spawn(Arc::clone(&extent_sender).follow()));
     let unacked = UnackedEvents::new(scratch.into());
@@ -42,6 +46,16 @@ struct ExtentSender {
     /// With how many more events may be taken. `None` during a take, when events have left the lag and are not yet
     /// counted here.
     cursor: Mutex<Option<(LogPosition, u64)>>,
+    oldest: Mutex<OldestUnread>,
+}
+
+/// An adapter learns the age of what waits only as it fetches, and a dispatcher only from a response.
+#[derive(Default)]
+struct OldestUnread {
+    /// What the dispatcher knows, or has been given cause to ask.
+    told: Option<Timestamp>,
+    /// How often it has turned out to be older than that.
+    corrections: u64,
 }
 
 impl ExtentSender {
@@ -49,13 +63,18 @@ impl ExtentSender {
         let cursor = self.cursor.lock();
         let Some((cursor, room)) = *cursor else { return };
         let lag = *self.lag.borrow();
+        let mut oldest = self.oldest.lock();
+        if lag.waiting > 0 && lag.oldest.is_some_and(|at| oldest.told.is_none_or(|told| at < told)) {
+            (oldest.told, oldest.corrections) = (lag.oldest, oldest.corrections + 1);
+        }
         let current = Extent {
             end: LogPosition { seq: cursor.seq + lag.waiting, bytes: cursor.bytes + lag.waiting_bytes },
             readable: cursor.seq + lag.readable.min(lag.waiting).min(room),
             last_delayed: 0,
             inexact: lag.inexact,
             // An adapter that has stopped measuring has failed, and a request will find out how.
-            revision: lag.revision + u64::from(self.lag.has_changed().is_err()),
+            revision: lag.revision + oldest.corrections + u64::from(self.lag.has_changed().is_err()),
+            limit: lag.limit,
         };
         self.extent.send_if_modified(|extent| std::mem::replace(extent, current) != current);
     }
@@ -124,15 +143,32 @@ impl BrokerFeed {
         Ok(entries)
     }
 
+    /// Stores the request's dead letters, and leaves in the backlog the events of those that the broker refuses.
+    async fn keep_letters(&mut self, request: &mut Request) -> Result<Option<Box<RefusedLetters>>> {
+        let letters: Vec<_> = request.letters().collect();
+        if letters.is_empty() {
+            return Ok(None);
+        }
+        let refused: BTreeMap<usize, Error> = self.source.keep_letters(&letters).await?.into_iter().collect();
+        let Some(error) = refused.values().next() else { return Ok(None) };
+        let rows = request.put_off_letters(|index| refused.contains_key(&index));
+        if rows.len() < refused.len() {
+            return Err(error.clone());
+        }
+        Ok(Some(Box::new(RefusedLetters { rows, reason: error.to_string() })))
+    }
+
     fn status(&mut self, unacked: &UnackedEvents) -> FeedStatus {
         let (totals, lag) = (self.source.totals(), *self.extent_sender.lag.borrow());
         let has_new_losses = self.reported.as_ref() != Some(&totals.losses);
+        let oldest = lag.oldest.filter(|_| lag.waiting > 0);
+        self.extent_sender.oldest.lock().told = oldest;
         FeedStatus {
             tally: totals.tally,
             losses: has_new_losses.then(|| self.reported.insert(totals.losses.clone()).clone()),
             cursor: self.cursor,
             has_deferred: false,
-            oldest_unread: lag.oldest.filter(|_| lag.waiting > 0).map(|stamp| clock::snapshot().steady_time_of(stamp)),
+            oldest_unread: oldest.map(|stamp| clock::snapshot().steady_time_of(stamp)),
             oldest_shelved: unacked.earliest.shelved,
             next_timer: unacked.earliest.timer,
             added: Unfinished::default(),
@@ -142,10 +178,12 @@ impl BrokerFeed {
 
 #[async_trait]
 impl Feed for BrokerFeed {
-    async fn exchange(&mut self, request: Request) -> Result<Response> {
+    async fn exchange(&mut self, mut request: Request) -> Result<Response> {
+        let unacked = self.begin()?;
+        let refused_letters = self.keep_letters(&mut request).await?;
         let Request { changes, losses, reads, .. } = request;
         let blocks = changes.iter().any(UnackedEvents::blocks_on);
-        let (settlements, mut unacked) = with(self.begin()?, blocks, |unacked| unacked.apply(changes)).await?;
+        let (settlements, mut unacked) = with(unacked, blocks, |unacked| unacked.apply(changes)).await?;
         self.source.settle(settlements, losses).await?;
         let log = self.take(&mut unacked, reads.log).await?;
 
@@ -160,7 +198,7 @@ impl Feed for BrokerFeed {
             }
         }
         let status = self.status(&unacked);
-        self.end(unacked, Ok(Response { status, log, ..response }))
+        self.end(unacked, Ok(Response { status, log, refused_letters, ..response }))
     }
 
     async fn seek(&mut self, to: SeekTo) -> Result<()> {
@@ -208,7 +246,8 @@ mod tests {
     #[test]
     fn a_feed_at_its_bound_shows_its_lag_and_nothing_to_read() {
         let (_lag, lag) = watch::channel(Lag { waiting: 50, readable: 20, ..Lag::default() });
-        let sender = ExtentSender { lag, extent: watch::Sender::default(), cursor: Mutex::default() };
+        let (extent, cursor, oldest) = Default::default();
+        let sender = ExtentSender { lag, extent, cursor, oldest };
         for (room, readable) in [(u64::MAX, 20), (3, 3), (0, 0)] {
             *sender.cursor.lock() = Some((LogPosition { seq: 100, bytes: 0 }, room));
             sender.announce();

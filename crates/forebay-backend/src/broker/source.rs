@@ -5,13 +5,13 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use compact_str::CompactString;
 use forebay_core::event::{Event, EventId};
-use forebay_core::feed::{DeadLetter, Found, SeekTo, Tries};
+use forebay_core::feed::{BrokerLimit, DeadLetter, Found, SeekTo, Tries};
 use forebay_core::ledger::{Disposition, Loss, Losses, Tally};
 use forebay_core::repair::Repair;
 use forebay_core::time::Timestamp;
 use tokio::sync::watch;
 
-use crate::{Finished, LetterPage, LetterQuery, RepairStep, Result};
+use crate::{Error, Finished, LetterPage, LetterQuery, RepairStep, Result};
 
 /// The adapter's own name for an event that it has handed over: an entry id, a delivery tag, an offset.
 pub type Handle = CompactString;
@@ -84,17 +84,24 @@ pub struct Lag {
     pub readable: u64,
     /// Their bodies' size, as far as it is known.
     pub waiting_bytes: u64,
-    /// When the first of them was published.
+    /// When the first of them arrived.
     pub oldest: Option<Timestamp>,
     pub inexact: bool,
     /// Raised to get a call to [`Source::settle`]: the adapter has found a loss to record, or has failed.
     pub revision: u64,
+    pub limit: BrokerLimit,
 }
 
 /// One subscription's reader of one broker topic. After any [`crate::Error::Unavailable`] or [`crate::Error::Fenced`]
 /// it is dropped and a new one attached, so it never has to recover by itself.
 #[async_trait]
 pub trait Source: Send {
+    /// Stores the letters of the [`BrokerChange::Dead`] that the next [`Self::settle`] is given, for an adapter that
+    /// can go on when its broker refuses one. Returns the index of each that it refused, which is then not settled.
+    async fn keep_letters(&mut self, _letters: &[&DeadLetter]) -> Result<Vec<(usize, Error)>> {
+        Ok(Vec::new())
+    }
+
     /// Makes the settlements and the totals durable at the broker. Begins every exchange, also with nothing to do.
     async fn settle(&mut self, settlements: Vec<BrokerChange>, losses: Vec<Loss>) -> Result<()>;
 

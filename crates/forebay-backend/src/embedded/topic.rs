@@ -105,7 +105,7 @@ impl Topic for EmbeddedTopic {
             bytes: head.bytes(),
             last_published_at: (published > 0).then_some(head.last_at - head.last_offset),
             drift: drift.into_iter().collect(),
-            missing: false,
+            ..TopicState::default()
         }
     }
 

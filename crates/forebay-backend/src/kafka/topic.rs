@@ -144,7 +144,7 @@ impl Topic for KafkaTopic {
             bytes: self.log.estimated_bytes(info.events()),
             last_published_at: info.last_published_at,
             drift: settings::drift(&self.spec.lock(), info.metadata, info.config),
-            missing: false,
+            ..TopicState::default()
         }
     }
 

@@ -265,6 +265,7 @@ impl Topic for RabbitTopic {
             last_published_at: seen.last_published_at,
             drift: cache.drift.clone(),
             missing: cache.missing,
+            ..TopicState::default()
         }
     }
 

@@ -145,6 +145,7 @@ impl PrefetchWindow {
             oldest: self.buffer.peek().next().map(|first| first.redriven_at.unwrap_or(first.event.published_at)),
             inexact: self.has_other_consumers,
             revision: self.revision,
+            ..Lag::default()
         }
     }
 

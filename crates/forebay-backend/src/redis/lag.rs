@@ -135,6 +135,7 @@ impl LagState {
             oldest: oldest.into_iter().chain(in_streams).min(),
             inexact: self.inexact > 0,
             revision: self.revision,
+            ..Lag::default()
         }
     }
 }

@@ -87,6 +87,7 @@ impl Streams {
             last_published_at: infos().filter(|info| info.added > 0).map(|it| it.last.published()).max(),
             drift: drift.into_iter().collect(),
             missing: !spec.create && !seen.infos.is_empty() && infos().next().is_none() && seen.listed == 0,
+            ..TopicState::default()
         }
     }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::evidence::SubscriptionEvidence;
 use super::trends::{FeedTrend, age, due};
+use crate::feed::BrokerLimit;
 use crate::retry::{DeadLetterPolicy, RetryPolicy};
 use crate::settings::Overflow;
 use crate::stats::{FeedStats, State};
@@ -18,6 +19,8 @@ pub(super) enum LossRule {
     Events(u64),
     Bytes(u64),
     Expiry(Duration),
+    /// The broker's own limit on the topic's size.
+    BrokerSize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +31,11 @@ pub(super) struct Forecast {
 
 pub(super) fn seconds_until_loss(evidence: &SubscriptionEvidence) -> Option<f64> {
     if is_losing(evidence) { Some(0.0) } else { forecast(evidence).map(|forecast| forecast.seconds) }
+}
+
+/// A broker may drop events by a rule that the forecast cannot see.
+pub(super) fn is_unknown(evidence: &SubscriptionEvidence) -> bool {
+    evidence.stats.feeds.iter().any(|feed| feed.broker_limit == BrokerLimit::Unknown)
 }
 
 /// It lost an event a moment ago, and has more to lose.
@@ -43,17 +51,37 @@ pub(super) fn forecast(evidence: &SubscriptionEvidence) -> Option<Forecast> {
     }
     let feeds =
         evidence.stats.feeds.iter().zip(evidence.trends.feeds()).filter(|(feed, past)| feed.topic == past.topic);
-    let deadlines = feeds.filter_map(|(feed, past)| {
-        Some(Forecast {
-            seconds: until_deadline(evidence, feed, past)?,
-            limit: LossRule::Age(evidence.age_limit(feed)?),
-        })
-    });
-    deadlines.chain(until_bound(evidence)).chain(until_expiry(evidence)).min_by(|a, b| a.seconds.total_cmp(&b.seconds))
+    let by_feed = feeds.flat_map(|(feed, past)| [until_age(evidence, feed, past), until_size(evidence, feed, past)]);
+    let all = by_feed.chain([until_bound(evidence), until_expiry(evidence)]).flatten();
+    all.min_by(|a, b| a.seconds.total_cmp(&b.seconds))
 }
 
-fn until_deadline(evidence: &SubscriptionEvidence, feed: &FeedStats, past: &FeedTrend) -> Option<f64> {
-    let headroom = feed.first_deadline?.since(evidence.timing.now).as_secs_f64();
+fn until_age(evidence: &SubscriptionEvidence, feed: &FeedStats, past: &FeedTrend) -> Option<Forecast> {
+    let (headroom, limit) = (feed.first_deadline?.since(evidence.timing.now), evidence.age_limit(feed)?);
+    Some(Forecast { seconds: until_deadline(evidence, feed, past, headroom, limit)?, limit: LossRule::Age(limit) })
+}
+
+/// At a steady rate of publishing, a limit on the topic's size is one more deadline.
+fn until_size(evidence: &SubscriptionEvidence, feed: &FeedStats, past: &FeedTrend) -> Option<Forecast> {
+    let BrokerLimit::Room(events) = feed.broker_limit else { return None };
+    let rate = past.arrival_rate(evidence.trends.present(evidence.timing.window));
+    let headroom = if events == 0 { Duration::ZERO } else { Duration::try_from_secs_f64(f64::from(events) / rate).ok()? };
+    // Past its limit, a broker drops events when it next looks. A forecast of 0 would say that it has.
+    let headroom = headroom.max(Duration::from_secs(1));
+    let limit = age(evidence.timing.now, feed).saturating_add(headroom);
+    let seconds = until_deadline(evidence, feed, past, headroom, limit).filter(|_| due(&feed.ledger) > 0)?;
+    Some(Forecast { seconds, limit: LossRule::BrokerSize })
+}
+
+/// The oldest event is lost at the age `limit`, which is `headroom` away.
+fn until_deadline(
+    evidence: &SubscriptionEvidence,
+    feed: &FeedStats,
+    past: &FeedTrend,
+    headroom: Duration,
+    limit: Duration,
+) -> Option<f64> {
+    let headroom = headroom.as_secs_f64();
     if evidence.is_stopped() || !feed.attached {
         return Some(headroom);
     }
@@ -64,7 +92,7 @@ fn until_deadline(evidence: &SubscriptionEvidence, feed: &FeedStats, past: &Feed
         return (retrying > headroom).then_some(headroom);
     }
     let pace = past.pace(evidence.timing.window);
-    let patience = (evidence.timing.window / 2).min(evidence.age_limit(feed)? / 4);
+    let patience = (evidence.timing.window / 2).min(limit / 4);
     if past.silent() >= patience {
         return Some(headroom);
     }

@@ -149,6 +149,7 @@ impl Monitor {
             failing_since: stats.failing_since.map(|at| at + self.clock.offset()),
             lag_seconds: to_thousandths(evidence.lag().as_secs_f64()),
             seconds_until_loss: forecast::seconds_until_loss(&evidence).map(to_thousandths),
+            loss_unknown: forecast::is_unknown(&evidence),
             publish_rate: to_thousandths(publish_rate),
             finish_rate: to_thousandths(finish_rate),
             delivery_seconds: trends.activity(timing.window).delivery_seconds,

@@ -30,8 +30,12 @@ pub struct SubscriptionStatus {
     pub failing_since: Option<Timestamp>,
     /// How long the oldest unfinished event has been due.
     pub lag_seconds: f64,
-    /// When, at the present rates, the first event is lost; `null` if never.
+    /// When, at the present rates, the first event is lost; `null` if never, or if that is unknown.
     pub seconds_until_loss: Option<f64>,
+    /// A broker does not say when it drops events, so one may be lost sooner than `seconds_until_loss`.
+    #[serde(default)]
+    #[schema(required)]
+    pub loss_unknown: bool,
     /// Events a second, over `rate_window`.
     pub publish_rate: f64,
     pub finish_rate: f64,

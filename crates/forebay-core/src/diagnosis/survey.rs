@@ -76,6 +76,20 @@ pub struct TopicState {
     pub drift: Vec<Drift>,
     /// It was there once, and someone has deleted it at the broker.
     pub missing: bool,
+    pub conditions: Vec<TopicCondition>,
+}
+
+/// Something at a topic's broker that keeps events from its subscriptions, or from the forecast. Times are stamps.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TopicCondition {
+    /// The broker does not let Forebay read the topic's settings.
+    SettingsHidden,
+    /// A producer's transaction holds back everything after its first record.
+    OpenTransaction { partition: u32, since: Timestamp },
+    /// The broker has records from this offset on, and hands over none.
+    Unreadable { partition: u32, offset: u64, since: Timestamp },
+    /// Records that cannot be decoded were passed over.
+    Damaged { partition: u32, first: u64, last: u64, reason: String, at: Timestamp },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -202,6 +202,11 @@ impl FeedTrend {
         Pace { inflow, outflow, ageing: whole.rate(AGE), growing, losing: late.by[LOST] > 0.0 }
     }
 
+    /// The events a second that its topic took over the last `span`, whether or not they are for the consumer.
+    pub fn arrival_rate(&self, span: Duration) -> f64 {
+        self.series.last(span).rate(ARRIVED)
+    }
+
     /// By how many events it fell further behind over the last `span`.
     pub fn growth(&self, span: Duration) -> f64 {
         self.series.last(span).by[SHORTFALL]

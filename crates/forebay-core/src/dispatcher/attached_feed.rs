@@ -8,8 +8,10 @@ use super::lanes::Lanes;
 use super::locate::Search;
 use super::reading::SentReads;
 use super::rejections::Rejections;
+use super::spent::SpentEvents;
+use super::unwritten::{Settlement, Unwritten};
 use super::{FeedId, TopicFacts};
-use crate::event::Event;
+use crate::event::{Event, EventId};
 use crate::feed::{
     Change, DeadLetter, Entry, EventRef, Extent, FeedStatus, InitialState, Lane, Rank, Request, Response, Row,
     Unfinished,
@@ -61,6 +63,9 @@ pub(super) struct Commit {
     pub acks: super::AckTimes,
     /// Its acks were held back to gather, which is no time of the back end's.
     pub has_gathered: bool,
+    /// What it makes of the events that were tried or parked, in case it fails.
+    pub settlements: Vec<(EventId, Settlement)>,
+    pub has_letters: bool,
     /// Lanes whose next event waits for this commit.
     pub frees: Vec<Lane>,
     /// Events that it finishes. The ledger shows them as unfinished until it is durable.
@@ -105,6 +110,8 @@ pub(super) struct AttachedFeed {
     pub recently_sent: usize,
     /// Events that failed before this do not wait for their retry.
     pub enabled_at: Timestamp,
+    pub spent: Option<Box<SpentEvents>>,
+    pub unwritten: Option<Box<Unwritten>>,
 }
 
 impl AttachedFeed {
@@ -132,6 +139,8 @@ impl AttachedFeed {
             is_outdated: false,
             recently_sent: 0,
             enabled_at: Timestamp::MIN,
+            spent: None,
+            unwritten: None,
         }
     }
 
@@ -163,8 +172,10 @@ impl AttachedFeed {
         std::iter::once(&self.next_commit).chain(self.sent.as_ref().map(|(commit, _)| commit))
     }
 
+    /// Leaves out the rows of spent events, which are dated at the end of time, give or take a step of the clock.
     pub fn oldest_shelved(&self) -> Option<Timestamp> {
-        self.pending_commits().filter_map(|commit| commit.oldest_shelved).chain(self.status.oldest_shelved).min()
+        let times = self.pending_commits().filter_map(|commit| commit.oldest_shelved).chain(self.status.oldest_shelved);
+        times.min().filter(|since| since.as_micros() < Timestamp::MAX.as_micros() / 2)
     }
 
     /// Panics if the ledger is wrong now that `commit` is durable and the back end has answered.
@@ -207,7 +218,9 @@ impl AttachedFeed {
     pub fn finish(&mut self, now: Timestamp, row: &Row, stored: bool, disposition: Disposition) {
         let event_ref = self.release_row(row, stored, disposition);
         self.next_commit.request.changes.push(Change::Finish { event_ref, disposition });
-        if let Disposition::Lost(reason) = disposition {
+        if matches!(disposition, Disposition::Acked | Disposition::Discarded) {
+            self.next_commit.settlements.push((row.id.clone(), Settlement::Finished(disposition)));
+        } else if let Disposition::Lost(reason) = disposition {
             let losses = &mut self.next_commit.request.losses;
             if let Some(run) = losses.iter_mut().find(|run| run.reason == reason) {
                 (run.count, run.last_id, run.at) = (run.count + 1, row.id.clone(), now);

@@ -119,7 +119,7 @@ fn is_recorded(settings: &SubscriptionSettings, is_troubled: bool) -> bool {
 /// also parts those two times, though only as read with the offset or only as read without it.
 fn is_repaired(entry: &WindowEntry, offset: ClockOffset) -> bool {
     let born = entry.row.born;
-    entry.row.copy.is_some() || born.min(born + offset) > entry.event.published_at
+    entry.row.copy.is_some() || born.min(born + offset) > entry.event.arrival()
 }
 
 fn next_attempt(now: Timestamp, topic: &Arc<str>, window_entry: &WindowEntry) -> Attempt {

@@ -234,7 +234,7 @@ impl Dispatcher {
     /// A feed's next event that is not overdue.
     fn next_ready(&mut self, now: Timestamp, id: FeedId, is_push: bool, with_retries: bool) -> Option<NextEvent> {
         let feed = &mut self.feeds[id];
-        let attached = feed.attached.as_mut().filter(|_| feed.stale_pushes == 0)?;
+        let attached = feed.attached.as_mut().filter(|it| feed.stale_pushes == 0 && !it.awaits_recovery())?;
         loop {
             let row = &attached.first_ready(with_retries)?.row;
             let is_retry = row.tries.is_some();

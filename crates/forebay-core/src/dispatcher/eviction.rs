@@ -182,7 +182,7 @@ impl AttachedFeed {
         }
         let complete = oldest.len() < sent_reads.oldest && timers.len() as u64 >= self.unfinished.delayed;
         let (mut rows, mut given_up) = (Vec::new(), 0);
-        for row in oldest {
+        for row in oldest.into_iter().filter(|row| row.ending().is_none()) {
             if self.window.contains_key(&row.rank) || self.next_commit.touched.contains(&row.rank) {
                 continue;
             }

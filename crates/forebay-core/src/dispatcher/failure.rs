@@ -6,8 +6,9 @@ use std::time::Duration;
 use super::attached_feed::{AttachedFeed, CommitPoint, Stage, WindowEntry};
 use super::breaker::{Blame, FailedTry};
 use super::delivery::{InFlight, Queued};
+use super::unwritten::Settlement;
 use super::{AckId, Dispatcher, Outcome};
-use crate::feed::{DeadLetter, EventRef, Forward, Lane, Tries};
+use crate::feed::{DeadLetter, Lane, Tries};
 use crate::history::Sequel;
 use crate::ledger::Disposition;
 use crate::order::private_lane;
@@ -43,7 +44,7 @@ impl Dispatcher {
             let Some(in_flight @ InFlight { event, .. }) = self.end_delivery(now, ack_id) else { continue };
             let feed = &mut self.feeds[event.feed];
             if feed.generation != event.generation {
-                feed.stale_pushes -= 1;
+                feed.end_stale_push(now, ack_id, outcome.is_success());
             } else if is_split {
                 self.note_try(now, &in_flight, outcome, Sequel::Split);
                 rejected.push(Queued { was_split: true, ..event });
@@ -231,8 +232,10 @@ impl Dispatcher {
                 self.ended_tries.end_with(Some(if is_kept { Sequel::Dead } else { Sequel::Discarded }));
                 let letter =
                     DeadLetter { event: window_entry.event.clone(), attempts, error, cause, status, failed_at: now };
-                attached.count_as_settling(&window_entry.row);
-                return attached.give_up_retrying(now, &window_entry, letter, policy, is_kept);
+                if attached.give_up_retrying(now, &self.rules, &window_entry, letter, policy, is_kept) {
+                    attached.count_as_settling(&window_entry.row);
+                }
+                return;
             }
             attempts = 0;
             if policy.ends_without_wait() {
@@ -259,6 +262,7 @@ impl Dispatcher {
                 error,
                 cause,
                 status,
+                ending: None,
             },
         );
     }
@@ -305,7 +309,8 @@ fn blame(outcome: &Outcome) -> Blame {
 }
 
 impl AttachedFeed {
-    fn retry(&mut self, WindowEntry { mut row, event, stored, .. }: WindowEntry, tries: Tries) {
+    pub(super) fn retry(&mut self, WindowEntry { mut row, event, stored, .. }: WindowEntry, tries: Tries) {
+        self.next_commit.settlements.push((row.id.clone(), Settlement::Tried(Box::new(tries.clone()))));
         self.unfinished.remove(&row);
         row.tries = Some(Box::new(tries));
         if row.lane == Lane::NONE {
@@ -318,26 +323,5 @@ impl AttachedFeed {
             self.shelve(row.clone(), event);
         }
         self.sleep(&row);
-    }
-
-    /// Ends an event that will not be tried again, keeping its letter or not.
-    pub(super) fn give_up_retrying(
-        &mut self,
-        now: Timestamp,
-        window_entry: &WindowEntry,
-        letter: DeadLetter,
-        policy: &RetryPolicy,
-        keep: bool,
-    ) {
-        if let Some(topic) = &policy.dead_letter_topic {
-            let event_ref = EventRef::of(&window_entry.row, window_entry.stored);
-            self.next_commit.request.forwards.push(Forward { topic: topic.clone(), event_ref, letter: letter.clone() });
-        }
-        if keep {
-            self.dead_letter(&window_entry.row, window_entry.stored, letter);
-        } else {
-            self.finish(now, &window_entry.row, window_entry.stored, Disposition::Discarded);
-        }
-        self.leave_lane(now, &window_entry.row, true);
     }
 }

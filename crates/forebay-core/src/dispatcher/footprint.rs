@@ -70,7 +70,7 @@ impl Dispatcher {
     /// Its windows, its requests under way and its deliveries in flight.
     pub fn memory_used(&self) -> u64 {
         let requests = self.total(|attached| attached.sent.as_ref().map_or(0, |(_, sent_reads)| sent_reads.bytes));
-        self.window_bytes() + requests + self.push_bytes()
+        self.window_bytes() + requests + self.push_bytes() + self.total(AttachedFeed::spent_bytes)
     }
 
     /// Whether its consumer has taken an event, and has not been found to be down since.

@@ -65,6 +65,7 @@ impl Dispatcher {
                     self.ended_tries.note_park(now, &feed.topic, &window_entry, &self.rules.settings);
                     attached.give_up_retrying(
                         now,
+                        &self.rules,
                         &window_entry,
                         parked_letter(now, &window_entry),
                         &self.rules.settings.retry,

@@ -23,6 +23,8 @@ mod response;
 mod retry_share;
 mod search_pace;
 mod snapshot;
+mod spent;
+mod unwritten;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -37,6 +39,7 @@ pub use disabling::Disabling;
 pub use locate::{EventState, Located};
 pub use outcome::Outcome;
 pub use snapshot::{BoundUsage, StatsSnapshot};
+pub use spent::{Forward, ForwardOutcome, Forwards};
 
 use self::adaptive::AdaptiveLimit;
 use self::attached_feed::AttachedFeed;
@@ -47,6 +50,7 @@ use self::footprint::Footprint;
 use self::presence::Presence;
 use self::rate::RateLimit;
 use self::retry_share::RetryShare;
+use self::unwritten::Unwritten;
 use crate::cause::DeliveryError;
 use crate::clock::ClockOffset;
 use crate::connections::TargetHealth;
@@ -117,9 +121,9 @@ pub struct Recent {
 /// 2. Pass in what happens, through the `handle_*` methods. `now` is [steady time](crate::clock).
 /// 3. After each input, or several, call [`handle_time`](Self::handle_time), then [`poll_push`](Self::poll_push)
 ///    until it gives nothing (or [`poll_pull`](Self::poll_pull) for each waiting pull), then
-///    [`poll_request`](Self::poll_request) until it gives nothing.
+///    [`poll_request`](Self::poll_request) and [`poll_forwards`](Self::poll_forwards) until they give nothing.
 /// 4. Answer each request with [`handle_response`](Self::handle_response), or with
-///    [`handle_detached`](Self::handle_detached) if it failed. Answer each push with
+///    [`handle_failed`](Self::handle_failed) if it failed. Answer each push with
 ///    [`handle_outcome`](Self::handle_outcome).
 /// 5. Sleep until the next input or [`next_deadline`](Self::next_deadline), whichever is first.
 pub struct Dispatcher {
@@ -197,6 +201,8 @@ struct Feed {
     last_known_end: Option<LogPosition>,
     hidden: bool,
     last_attachment: LastAttachment,
+    /// From a failure until it is attached again.
+    unwritten: Option<Box<Unwritten>>,
 }
 
 /// How far the previous attachment's requests got.
@@ -288,6 +294,9 @@ impl Dispatcher {
         if new.order_by != old.order_by {
             self.signs.order = Matches::default();
         }
+        if new.retry.dead_letter_topic != old.retry.dead_letter_topic {
+            attached_feeds(&mut self.feeds).for_each(AttachedFeed::review_spent);
+        }
         let must_reattach = new.order_by != old.order_by || filters_otherwise;
         // A target or handler that replaces a pulling consumer counts as its return, and must get all later events.
         if std::mem::replace(&mut self.mode, mode) == Mode::Pull && mode != Mode::Pull {
@@ -310,6 +319,7 @@ impl Dispatcher {
             last_known_end: None,
             hidden: false,
             last_attachment: LastAttachment::default(),
+            unwritten: None,
         });
         self.feeds.len() - 1
     }
@@ -333,6 +343,7 @@ impl Dispatcher {
         let feed = &mut self.feeds[feed];
         self.breaker.has_accepted |= feed.generation == 0 && initial.status.tally.acked > 0;
         feed.attached.insert(AttachedFeed::new(feed.topic.clone(), feed.facts, initial)).enabled_at = self.enabled_at;
+        feed.pass_on_unwritten(now, &self.rules);
     }
 
     /// Detaches a feed that has no request in flight, and returns its last changes. The driver writes them and

@@ -136,6 +136,7 @@ impl AttachedFeed {
         let mut sent_reads = SentReads::default();
         self.plan_fill(now, rules, demand, &mut reads, &mut sent_reads);
         self.plan_lanes(demand, &mut reads);
+        self.plan_spent(now, demand, &mut reads);
         if self.is_readable() && (over_bound || self.must_see_all(rules)) {
             reads.log = reads.log.max(BULK_READ);
         }
@@ -307,6 +308,7 @@ impl AttachedFeed {
             self.next_eviction_read(rules),
             acks_due,
             store_by,
+            self.next_spent_read(),
             self.lanes.search.resumes_at(),
         ];
         let needs_request = needs_request.into_iter().flatten().filter(|_| self.sent.is_none());

@@ -133,6 +133,8 @@ impl AttachedFeed {
             blocker: None,
             blocked: 0,
             losses: self.losses.records().to_vec(),
+            broker_limit: self.extent.limit,
+            letter_failure: self.letter_failure(),
         }
     }
 

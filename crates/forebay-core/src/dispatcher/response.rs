@@ -69,6 +69,8 @@ impl Dispatcher {
             Size { events: held.events - attached.unfinished.events, bytes: held.bytes - attached.unfinished.bytes };
         attached.assert_ledger(&next_commit, &response);
         attached.confirmed += 1;
+        attached.note_written(now, &next_commit);
+        attached.note_letters(now, &next_commit, &mut response);
         if let Some(acked_at) = next_commit.acks.mean() {
             let began = if next_commit.has_gathered { sent_reads.sent_at } else { acked_at };
             self.counters.commit_time.record(now.since(began), next_commit.acks.count());
@@ -114,6 +116,7 @@ impl Dispatcher {
         self.last_filter_error = reader.last_filter_error.or(self.last_filter_error.take());
 
         attached.take_oldest(now, rules, response.oldest, waiting_timers, &sent_reads);
+        attached.settle_again(now);
         self.answer_searches(now, id, response.found.into_iter().take(sent_reads.searches));
         self.enforce_bound(now);
     }
@@ -127,7 +130,9 @@ fn each(evaluations: Option<Vec<Evaluation>>) -> impl Iterator<Item = Evaluation
 
 impl ResponseReader<'_> {
     fn take_lane(&mut self, read: &LaneRead, batch: Batch) {
-        if !self.attached.awaits(read) {
+        if read.lane == Lane::SPENT {
+            return self.attached.take_spent(self.now, self.rules, batch);
+        } else if !self.attached.awaits(read) {
             return;
         }
         let last = batch.entries.last().map_or(read.after, |entry| entry.row.rank);
@@ -143,6 +148,9 @@ impl ResponseReader<'_> {
                 return;
             }
             self.attached.sorted_through = Some(entry.row.rank);
+            if entry.row.ending().is_some() {
+                continue;
+            }
             // The filter or the order may have changed since the row was written.
             let is_unmatched = self.is_unmatched(&entry);
             let accepted = if entry.row.copy.is_some() || is_unmatched { Ok(!is_unmatched) } else { accepted };
@@ -180,6 +188,10 @@ impl ResponseReader<'_> {
             entry.row.timer &= entry.row.since > self.now;
             self.attached.unfinished.add(&entry.row);
             let evaluation = evaluations.next();
+            if entry.row.ending().is_some() {
+                self.attached.shelve_spent(entry);
+                continue;
+            }
             let is_evaluated = evaluation.is_some();
             let Evaluation { accepted, order } = evaluation.unwrap_or(Evaluation::PLAIN);
             // A copy was asked for, and an event that the filter may yet reject is not one too many.

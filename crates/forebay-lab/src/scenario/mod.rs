@@ -203,6 +203,8 @@ impl Scenario {
             let why = "simulated events have nothing to filter by; take what it would reject out of the rate";
             return Err(LabError(format!("subscription.{key}: {why}")));
         }
+        // The simulated world has no other topic.
+        resolved.settings.retry.dead_letter_topic = None;
         // Simulated events have nothing in them, so the producer's keys stand for any value that orders them.
         if matches!(resolved.settings.order_by, OrderBy::Data(_) | OrderBy::Attribute(_)) {
             resolved.settings.order_by = OrderBy::Key;

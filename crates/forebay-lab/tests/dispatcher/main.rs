@@ -14,3 +14,5 @@ mod matching;
 mod memory;
 mod rig;
 mod servers;
+mod spent;
+mod unwritten;

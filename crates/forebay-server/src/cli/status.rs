@@ -118,8 +118,10 @@ fn state(status: &SubscriptionStatus) -> String {
 
 fn next_loss(status: &SubscriptionStatus) -> String {
     match status.seconds_until_loss {
+        None if status.loss_unknown => "unknown".into(),
         None => "never".into(),
         Some(seconds) if seconds <= 0.0 => "LOSING NOW".into(),
+        Some(seconds) if status.loss_unknown => format!("unknown, within {}", span(seconds)),
         Some(seconds) => format!("in {}", span(seconds)),
     }
 }

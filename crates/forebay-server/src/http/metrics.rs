@@ -29,9 +29,11 @@ const SUBSCRIPTION_GAUGES: [Reading<SubscriptionStatus, f64>; 11] = [
     ("dlq_depth", "Dead letters held.", |status| status.ledger.dead as f64),
     ("backlog_bytes", "Bytes in the bodies of unfinished events.", |status| status.backlog_bytes as f64),
     ("lag_seconds", "How long the oldest unfinished event has been due.", |status| status.lag_seconds),
-    ("seconds_until_loss", "When the first event is lost at the present rates; +Inf if never.", |status| {
-        status.seconds_until_loss.unwrap_or(f64::INFINITY)
-    }),
+    (
+        "seconds_until_loss",
+        "When the first event is lost at the present rates; +Inf if never, NaN if unknown.",
+        |status| status.seconds_until_loss.unwrap_or(if status.loss_unknown { f64::NAN } else { f64::INFINITY }),
+    ),
     ("publish_rate", "Events received a second, over rate_window.", |status| status.publish_rate),
     ("finish_rate", "Events finished a second, over rate_window.", |status| status.finish_rate),
     ("concurrency", "The present limit on what is in flight.", |status| status.concurrency.into()),

@@ -1,40 +1,46 @@
 //! Publishing dead letters to a `dead_letter_topic`.
 
-use std::collections::VecDeque;
-
-use forebay_core::attachment::RETRY_GAP;
+use forebay_core::dispatcher::{Forward, ForwardOutcome};
 use forebay_core::event::NewEvent;
-use forebay_core::feed::{DeadLetter, Forward};
+use forebay_core::feed::DeadLetter;
 
 use super::Publisher;
-use crate::error::Error;
+use crate::error::{Error, Result};
 
 impl Publisher {
-    /// Publishes dead letters to their topics, trying for as long as it takes: the originals are let go after this.
-    /// Returns those that their topic can never take.
-    pub async fn forward_dead_letters(&self, subscription: &str, forwards: Vec<Forward>) -> Vec<Forward> {
-        let mut batches: VecDeque<&[Forward]> = forwards.chunk_by(|one, next| one.topic == next.topic).collect();
-        let mut refused = Vec::new();
-        while let Some(batch) = batches.pop_front() {
-            let topic = &batch[0].topic;
-            let events = batch.iter().map(|forward| forwarded(subscription, &forward.letter)).collect();
-            match (self.publish_own(topic, events).await, batch) {
-                (Ok(()), _) => {}
-                (Err(error @ (Error::Refused(_) | Error::TooLarge(_))), [forward]) => {
-                    let id = &*forward.letter.event.id;
-                    tracing::warn!(subscription, topic, id, "keeping a dead letter that its topic refuses: {error}");
-                    refused.push(forward.clone());
-                }
-                // A broker that fails a batch does not say which event it minds.
-                (Err(_), [_, _, ..]) => batch.chunks(1).rev().for_each(|single| batches.push_front(single)),
-                (Err(error), _) => {
-                    tracing::warn!(subscription, topic, "cannot publish dead letters yet: {error}");
-                    batches.push_front(batch);
-                    tokio::time::sleep(RETRY_GAP).await;
+    /// Tries once to publish each dead letter to its topic, and gives an outcome for each.
+    pub async fn forward_dead_letters(&self, subscription: &str, forwards: &[Forward]) -> Vec<ForwardOutcome> {
+        let mut outcomes = Vec::with_capacity(forwards.len());
+        for batch in forwards.chunk_by(|one, next| one.topic == next.topic) {
+            let end = outcomes.len() + batch.len();
+            if batch.len() > 1 && self.forward(subscription, batch).await.is_ok() {
+                outcomes.resize(end, ForwardOutcome::Published);
+                continue;
+            }
+            // A broker that fails a batch does not say which event it minds.
+            for forward in batch {
+                let (topic, id) = (&forward.topic, &*forward.letter.event.id);
+                match self.forward(subscription, std::slice::from_ref(forward)).await {
+                    Ok(()) => outcomes.push(ForwardOutcome::Published),
+                    Err(error @ (Error::Refused(_) | Error::TooLarge(_))) => {
+                        tracing::warn!(subscription, topic, id, "keeping a dead letter that its topic refuses: {error}");
+                        outcomes.push(ForwardOutcome::Refused);
+                    }
+                    Err(error) => {
+                        tracing::warn!(subscription, topic, "cannot publish dead letters yet: {error}");
+                        outcomes.resize(end, ForwardOutcome::Failed(error.to_string()));
+                        break;
+                    }
                 }
             }
         }
-        refused
+        outcomes
+    }
+
+    /// They all have one topic.
+    async fn forward(&self, subscription: &str, batch: &[Forward]) -> Result<()> {
+        let events = batch.iter().map(|forward| forwarded(subscription, &forward.letter)).collect();
+        self.publish_own(&batch[0].topic, events).await
     }
 }
 

@@ -227,6 +227,7 @@ impl FetchBuffer {
             oldest: heads.chain((redriven > 0).then_some(redriven_at)).min(),
             inexact: self.estimate.estimated || (unfetched > 0 && (self.compacted || self.estimate.has_gaps)),
             revision: self.revision,
+            ..Lag::default()
         }
     }
 

@@ -20,6 +20,7 @@ use crate::time::Timestamp;
 pub const RULES: &[(FindingKind, Rule)] = &[
     (kind("events-failing", Warning, 2), events_failing),
     (kind("dead-letters", Warning, 0), dead_letters),
+    (kind("dead-letters-waiting", Warning, 2), dead_letters_waiting),
     (kind("events-discarded", Warning, 0), events_discarded),
     (kind("events-skipped", Info, 0), events_skipped),
     (kind("events-delayed", Warning, 0), events_delayed),
@@ -87,6 +88,27 @@ fn dead_letters(evidence: &SubscriptionEvidence, finding: FindingState) -> Verdi
         let has_failed = evidence.stats.signs.dead_at.is_some();
         let explanation = if has_failed { explanation.advising(Advice::Redrive) } else { explanation };
         (format!("It has {}.", counted(dead, "dead letter")), explanation)
+    })
+}
+
+fn dead_letters_waiting(evidence: &SubscriptionEvidence, finding: FindingState) -> Verdict {
+    let mut failures = evidence.stats.feeds.iter().filter_map(|feed| Some((feed, feed.letter_failure.as_deref()?)));
+    let Some((feed, failure)) = failures.find(|(_, failure)| failure.count > 1) else { return Clear };
+    finding.raise(|| {
+        let (lasted, reason) = (span(evidence.timing.now.since(failure.since)), quoted(&failure.reason));
+        let explanation = match &failure.topic {
+            Some(topic) => Explanation::new(
+                format!("The dead_letter_topic {topic} does not take their copies: {reason}."),
+                format!("Mend that at the broker of {topic}, or change dead_letter_topic; Forebay keeps trying."),
+            )
+            .suspecting("topic-missing", topic),
+            None => Explanation::new(
+                format!("The back end of {} does not take their dead letters: {reason}.", feed.topic),
+                "Mend that at the broker, such as a missing right or a limit on sizes; Forebay keeps trying.",
+            ),
+        };
+        let what = format!("For {lasted}, events that have used up their attempts have stayed pending; others go on.");
+        (what, explanation.mending(Fault::Broker))
     })
 }
 

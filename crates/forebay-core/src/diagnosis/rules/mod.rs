@@ -1,5 +1,6 @@
 //! The findings, one rule for each, and the record of which are raised for a subject.
 
+mod conditions;
 pub(super) mod events;
 pub(super) mod halted;
 pub(super) mod outbox;

@@ -95,6 +95,7 @@ fn loss_imminent(evidence: &SubscriptionEvidence, finding: FindingState) -> Verd
             LossRule::Age(age) => format!("retention ({})", span(age)),
             LossRule::Events(max) => format!("max_backlog ({})", count(max)),
             LossRule::Bytes(max) => format!("max_backlog_bytes ({})", ByteSize(max)),
+            LossRule::BrokerSize => "the broker's limit on the topic's size (on Kafka, retention.bytes)".into(),
             LossRule::Expiry(after) => format!("expire_after ({})", span(after)),
         };
         let mut explanation = bottleneck::explanation(evidence);
@@ -149,8 +150,10 @@ fn loss_remedy(evidence: &SubscriptionEvidence, loss: &Loss) -> Explanation {
         ),
     };
     if loss.reason == LossReason::Trimmed {
-        let trimmed =
-            Explanation::new(why, fix).mending(Fault::BrokerSettings).suspecting("topic-missing", &loss.topic);
+        let trimmed = Explanation::new(why, fix)
+            .mending(Fault::BrokerSettings)
+            .suspecting("topic-missing", &loss.topic)
+            .suspecting("records-damaged", &loss.topic);
         return evidence
             .around
             .unsafe_backend

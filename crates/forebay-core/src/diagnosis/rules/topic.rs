@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Verdict::Clear;
+use super::conditions::{forecast_unknown, partition_unreadable, records_damaged, transaction_open};
 use super::outbox::{events_refused, outbox_stalled};
 use super::refusals::turned_away;
 use super::{FindingKind, FindingState, Verdict, kind};
@@ -45,6 +46,10 @@ pub const RULES: &[(FindingKind, Rule)] = &[
     (kind("traffic-changed", Info, 0), traffic_changed),
     (kind("topic-missing", Warning, 0), topic_missing),
     (kind("settings-drift", Warning, 0), settings_drift),
+    (kind("forecast-unknown", Warning, 0), forecast_unknown),
+    (kind("transaction-open", Warning, 0), transaction_open),
+    (kind("partition-unreadable", Warning, 2), partition_unreadable),
+    (kind("records-damaged", Warning, 0), records_damaged),
     (kind("events-refused", Warning, 0), events_refused),
     (kind("outbox-stalled", Warning, 0), outbox_stalled),
 ];

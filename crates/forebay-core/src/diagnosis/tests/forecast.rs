@@ -137,3 +137,21 @@ fn a_backlog_is_lost_when_its_subscription_expires() {
     queue.assert_loss_in(100.0);
     assert_eq!(queue.codes(), ["loss-imminent", "consumer-absent", "expiring"]);
 }
+
+#[test]
+fn a_brokers_limit_on_size_is_a_deadline_at_the_rate_of_publishing() {
+    for (inflow, capacity, seconds) in [(100, 0, Some(50.0)), (100, 50, Some(100.0)), (100, 200, None), (0, 0, None)] {
+        let mut queue = Queue::new("forever", json!({}));
+        queue.publish(1);
+        queue.adjust = Box::new(|stats| stats.feeds[0].broker_limit = crate::feed::BrokerLimit::Room(5000));
+        queue.run(40, inflow, capacity);
+        match seconds {
+            Some(seconds) => {
+                queue.assert_loss_in(seconds);
+                assert!(queue.finding("loss-imminent").what.contains("retention.bytes"));
+            }
+            None => assert_eq!(queue.status().seconds_until_loss, None, "{inflow} in, {capacity} out"),
+        }
+        assert!(!queue.status().loss_unknown);
+    }
+}

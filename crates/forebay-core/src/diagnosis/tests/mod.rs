@@ -128,6 +128,8 @@ impl Queue {
             blocker: None,
             blocked: 0,
             losses: self.losses.records().to_vec(),
+            broker_limit: Default::default(),
+            letter_failure: None,
         };
         let mut stats = Stats {
             mode: Mode::Push,

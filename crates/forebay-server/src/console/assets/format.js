@@ -40,9 +40,10 @@ export function ago(time, now = serverNow()) {
   return seconds < 1 ? "just now" : `${span(seconds)} ago`;
 }
 
-export function untilLoss(seconds) {
-  if (seconds === null) return "never";
-  return seconds === 0 ? "losing now" : span(seconds);
+export function untilLoss({ seconds_until_loss: seconds, loss_unknown: isUnknown }) {
+  if (seconds === null) return isUnknown ? "unknown" : "never";
+  if (seconds === 0) return "losing now";
+  return isUnknown ? `${span(seconds)} at most` : span(seconds);
 }
 
 export function size(bytes) {

@@ -21,9 +21,10 @@ const FINDINGS_MORE = 50;
 const numeric = (label, rank, cell) => ({ label, rank, cell, number: true });
 const tally = (number, tone) => h("span", { class: number === 0 ? "faint" : tone }, count(number));
 
-function lossCell({ seconds_until_loss: seconds, findings }) {
+function lossCell(row) {
+  const { seconds_until_loss: seconds, findings } = row;
   const isCritical = findings.some((finding) => finding.severity === "critical");
-  return h("span", { class: seconds === null ? "faint" : isCritical && "critical" }, untilLoss(seconds));
+  return h("span", { class: seconds === null ? "faint" : isCritical && "critical" }, untilLoss(row));
 }
 
 const SUBSCRIPTION_COLUMNS = [

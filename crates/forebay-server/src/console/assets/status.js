@@ -50,7 +50,7 @@ function figures(status, findings) {
       breaker === "closed" ? "lets events through" : "holds events back",
       BREAKER_TONES[breaker],
     ],
-    ["Until loss", untilLoss(status.seconds_until_loss), "at the present rates", isCritical && "critical"],
+    ["Until loss", untilLoss(status), "at the present rates", isCritical && "critical"],
   ]);
 }
 

@@ -1,13 +1,12 @@
 //! The calls to back ends that [`Attachments`] asks for, each run as a job on the worker's own task.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use forebay_backend::{Attached, Feed, FeedSpec, Lease, clock};
 use forebay_core::attachment::{Action, Attachments, Completion, Driver};
 use forebay_core::diagnosis::AttachFailure;
-use forebay_core::dispatcher::FeedId;
-use forebay_core::feed::{Change, Extent, Request, Response};
+use forebay_core::dispatcher::{FeedId, ForwardOutcome, Forwards};
+use forebay_core::feed::{Extent, Request, Response};
 use forebay_core::time::Timestamp;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -18,13 +17,8 @@ use tokio_util::sync::CancellationToken;
 use super::Worker;
 use super::evaluation::{Evaluated, ReadLimit, evaluate};
 use crate::error::{Error, Result};
-use crate::publish::Publisher;
 use crate::subscription::message::{Operation, Reply, Seek};
 use crate::topic::{Extents, Topic};
-
-/// How long a feed that must be detached still waits to publish dead letters. Whoever waits for it may be the
-/// reconciler, which their topic needs in order to be created, or that topic's broker may be down.
-const FORWARD_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct FeedDriver;
 
@@ -34,12 +28,17 @@ impl Driver for FeedDriver {
     type Operation = Operation;
     type Seek = (Seek, Reply<Result<()>>);
     type Error = Error;
+
+    fn reason(error: &Error) -> String {
+        error.to_string()
+    }
 }
 
 pub(super) enum JobResult {
     /// With the log's extent, if the feed has just attached.
     Completed(FeedId, Completion<FeedDriver>, Option<watch::Receiver<Extent>>),
     Evaluated(FeedId, Box<dyn Feed>, Box<Response>, Evaluated),
+    Forwarded(Forwards, Vec<ForwardOutcome>),
     /// The extent of the attachment with this number has changed.
     ExtentChanged(FeedId, u64, watch::Receiver<Extent>),
     /// The back end no longer announces that attachment's extent.
@@ -141,6 +140,7 @@ impl Worker {
         self.attachments.poll_actions(now, &mut self.dispatcher, &mut actions);
         actions.drain(..).for_each(|(id, action)| self.start_job(id, action));
         self.feeds.actions = actions;
+        self.start_forwarding();
         for (id, feed) in self.feeds.all.iter_mut().enumerate() {
             if self.attachments.must_detach(id) {
                 feed.detaching.cancel();
@@ -172,9 +172,9 @@ impl Worker {
                 if self.dispatcher.settings().filter.is_some() {
                     self.feeds.all[id].read_limit.apply(&mut request.reads);
                 }
-                let exchange = self.exchange(id, request);
+                let request = self.prepare(id, request);
                 Box::pin(async move {
-                    let response = exchange.send(&mut *feed).await;
+                    let response = feed.exchange(request).await.map_err(Error::from);
                     completed(Completion::Exchange(response.map(|response| (feed, Box::new(response)))))
                 })
             }
@@ -183,7 +183,7 @@ impl Worker {
                 completed(Completion::Operate(feed))
             }),
             Action::Detach { feed, request, seek } => {
-                detach(feed, self.exchange(id, request), seek).map(completed).boxed()
+                detach(feed, self.prepare(id, request), seek).map(completed).boxed()
             }
             Action::Refuse { seeks } => {
                 let why =
@@ -196,13 +196,21 @@ impl Worker {
         self.feeds.jobs.push(job);
     }
 
-    fn exchange(&self, id: FeedId, mut request: Request) -> Exchange {
+    fn prepare(&self, id: FeedId, mut request: Request) -> Request {
         request.stamp(clock::offset());
-        let feed = &self.feeds.all[id];
-        log_request(&self.config.name, &feed.topic.name, &request);
-        let forwarding = (!request.forwards.is_empty())
-            .then(|| (self.services.publisher.clone(), self.config.name.clone(), feed.detaching.clone()));
-        Exchange { request, forwarding }
+        log_request(&self.config.name, &self.feeds.all[id].topic.name, &request);
+        request
+    }
+
+    /// Beside the feeds' requests, which never wait for a `dead_letter_topic`.
+    fn start_forwarding(&mut self) {
+        while let Some(forwards) = self.dispatcher.poll_forwards() {
+            let (publisher, name) = (self.services.publisher.clone(), self.config.name.clone());
+            self.feeds.jobs.push(Box::pin(async move {
+                let outcomes = publisher.forward_dead_letters(&name, &forwards.letters).await;
+                JobResult::Forwarded(forwards, outcomes)
+            }));
+        }
     }
 
     pub(super) fn finish_job(&mut self, now: Timestamp, result: JobResult) {
@@ -215,6 +223,7 @@ impl Worker {
                 self.complete(now, id, Completion::Evaluated(feed, response, evaluations), None);
             }
             JobResult::Completed(id, completion, extent) => self.complete(now, id, completion, extent),
+            JobResult::Forwarded(forwards, outcomes) => self.dispatcher.handle_forwarded(now, forwards, outcomes),
             JobResult::ExtentChanged(id, number, watcher) if self.feeds.all[id].attachment_number == number => {
                 self.feeds.all[id].watcher = Some(watcher);
             }
@@ -280,36 +289,12 @@ async fn attach(id: FeedId, topic: Arc<Topic>, spec: FeedSpec) -> JobResult {
     }
 }
 
-/// A request on its way to a feed.
-struct Exchange {
-    request: Request,
-    /// Set if it has dead letters for a topic: the publisher, the subscription's name, and when to stop waiting.
-    forwarding: Option<(Publisher, Arc<str>, CancellationToken)>,
-}
-
-impl Exchange {
-    /// Dead letters are published to their topic first, so that a crash between the two can only repeat one.
-    async fn send(mut self, feed: &mut dyn Feed) -> Result<Response> {
-        if let Some((publisher, name, detaching)) = self.forwarding {
-            let forwarding =
-                Box::pin(publisher.forward_dead_letters(&name, std::mem::take(&mut self.request.forwards)));
-            let patience = Box::pin(detaching.cancelled().then(|()| tokio::time::sleep(FORWARD_PATIENCE)));
-            let refused = tokio::select! {
-                refused = forwarding => refused,
-                () = patience => return Err(Error::Unavailable("dead letters could not be published in time".into())),
-            };
-            refused.into_iter().for_each(|forward| self.request.keep_unforwarded(forward));
-        }
-        Ok(feed.exchange(self.request).await?)
-    }
-}
-
 async fn detach(
     mut feed: Box<dyn Feed>,
-    last_changes: Exchange,
+    last_changes: Request,
     seek: Option<(Seek, Reply<Result<()>>)>,
 ) -> Completion<FeedDriver> {
-    let written = last_changes.send(&mut *feed).await.map(drop);
+    let written = feed.exchange(last_changes).await.map(drop).map_err(Error::from);
     if let Some((Seek { to, is_back }, reply)) = seek {
         let sought = async {
             written.clone()?;
@@ -322,10 +307,7 @@ async fn detach(
 }
 
 fn log_request(subscription: &str, topic: &str, request: &Request) {
-    let mut letters = request.changes.iter().filter_map(|change| match change {
-        Change::DeadLetter { letter, .. } => Some(letter),
-        _ => None,
-    });
+    let mut letters = request.letters();
     if let Some(first) = letters.next() {
         // Its error may quote the event.
         let (id, cause, events) = (&*first.event.id, first.cause.map(|cause| cause.as_str()), 1 + letters.count());

@@ -239,12 +239,10 @@ impl Worker {
 
     fn configure(&mut self, now: Timestamp, config: Arc<SubscriptionConfig>) {
         let before = std::mem::replace(&mut self.config, config.clone());
-        let (old, new) = (before.settings(), config.settings());
         self.consumers.configure(&before, &config, &self.services.connections);
-        let must_resort = self.dispatcher.configure(now, new.clone(), self.consumers.mode());
+        let must_resort = self.dispatcher.configure(now, config.settings().clone(), self.consumers.mode());
         self.dispatcher.set_orphaned(config.definition.is_orphan());
-        // A feed may be waiting to publish to the old dead-letter topic.
-        self.follow_topics(must_resort || old.retry.dead_letter_topic != new.retry.dead_letter_topic);
+        self.follow_topics(must_resort);
     }
 
     /// Starts what the machines want.
