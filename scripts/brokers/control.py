@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from . import postgres
+from . import kafka_acls, postgres
 from .server import Failure, Server
 
 STALL_QUORUM_QUEUES = """
@@ -26,6 +26,8 @@ def start(servers: list[Server]) -> None:
             server.await_ready()
     for server in servers:
         server.await_ready()
+        if server.protocol == "kafka":
+            kafka_acls.grant_least_rights(server.port)
 
 
 def pause(servers: list[Server]) -> None:
@@ -121,6 +123,8 @@ def main(root: Path, arguments: list[str]) -> None:
             remove(servers := named(root, name))
             postgres.copy(named(root, primary)[0], Path(servers[0].directory))
             start(servers)
+        case ["allow" | "deny" | "forget" as action, user, resource, name, operations]:
+            kafka_acls.change(named(root, "kafka")[0].port, action, user, resource, name, operations)
         case [action, name] if action in ACTIONS:
             ACTIONS[action](named(root, name))
         case _:

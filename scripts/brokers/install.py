@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 from .server import Failure
@@ -80,6 +81,17 @@ def kafka_classpath() -> str:
             run(maven, "-B", "-q", "dependency:copy-dependencies", "-DoutputDirectory=partial", directory=cache)
             (cache / "partial").rename(cache / "lib")
     return f"{cache}/lib/*"
+
+
+def kafka_topic_policy(classpath: str) -> Path:
+    """The folder of the compiled TopicPolicy."""
+    source = Path(__file__).with_name("TopicPolicy.java")
+    folder = Path(classpath).parent.with_name(f"policy-{zlib.crc32(source.read_bytes()):08x}")
+    with folder.with_name("lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "TopicPolicy.class").exists():
+            run(program("javac", "default-jdk-headless"), "-proc:none", "-cp", classpath, "-d", str(folder), str(source))
+    return folder
 
 
 def debian_postgres() -> Path:

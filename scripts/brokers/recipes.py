@@ -94,7 +94,10 @@ listener.security.protocol.map=PLAIN:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL:SASL_PL
 sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-512
 listener.name.sasl.scram-sha-512.sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required;
 listener.name.sasl.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule \\
-  required user_forebay="forebay-secret";
+  required user_forebay="forebay-secret" user_least="forebay-secret" user_guest="forebay-secret";
+authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
+super.users=User:ANONYMOUS;User:forebay
+create.topic.policy.class.name=TopicPolicy
 ssl.keystore.type=PEM
 ssl.keystore.location={keystore}
 log.dirs={directory}/data
@@ -114,7 +117,10 @@ def kafka(root: Path) -> dict[str, str]:
     nodes = os.environ.get("KAFKA_NODES") or "1"
     if nodes not in ("1", "3", "5"):
         raise Failure(f"KAFKA_NODES is {nodes!r}; choose 1, 3 or 5")
-    java = [install.program("java", "default-jre-headless"), "-cp", install.kafka_classpath()]
+    classpath, rules = install.kafka_classpath(), root / "topic-rules"
+    rules.touch()
+    java = [install.program("java", "default-jre-headless"), f"-Dtopic.rules={rules}"]
+    java += ["-cp", f"{classpath}:{install.kafka_topic_policy(classpath)}"]
     java += ["-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"]
     java += ["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", f"-Djava.io.tmpdir={root}"]
     names = ("PLAIN", "SASL", "TLS", "CONTROLLER")
@@ -138,6 +144,8 @@ def kafka(root: Path) -> dict[str, str]:
         "KAFKA_SASL_URL": url("SASL"),
         "KAFKA_TLS_URL": url("TLS"),
         "KAFKA_TLS_CA": str(public),
+        "KAFKA_TOPIC_RULES": str(rules),
+        "KAFKA_DATA": str(root / "kafka-1/data"),
     }
 
 

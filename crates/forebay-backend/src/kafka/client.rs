@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rdkafka::ClientContext;
 use rdkafka::consumer::{BaseConsumer, ConsumerContext};
-use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 
 /// How long one request may take.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -55,12 +55,19 @@ pub(super) fn describe_error(error: &KafkaError) -> String {
     }
 }
 
+/// The cluster's ACLs do not allow it.
+pub(super) fn is_denial(error: &KafkaError) -> bool {
+    let code = if let KafkaError::AdminOp(code) = error { Some(*code) } else { error.rdkafka_error_code() };
+    matches!(code, Some(Code::TopicAuthorizationFailed | Code::GroupAuthorizationFailed))
+}
+
 /// Repeats a blocking request while it fails quickly, as it does just after a topic's creation or an election.
 pub(super) fn with_retries<T>(mut request: impl FnMut(Duration) -> KafkaResult<T>) -> KafkaResult<T> {
     const PAUSE: Duration = Duration::from_millis(50);
     let started = Instant::now();
     loop {
         match request(REQUEST_TIMEOUT.saturating_sub(started.elapsed()).max(PAUSE)) {
+            Err(error) if is_denial(&error) => return Err(error),
             Err(_) if started.elapsed() + PAUSE < REQUEST_TIMEOUT => std::thread::sleep(PAUSE),
             outcome => return outcome,
         }

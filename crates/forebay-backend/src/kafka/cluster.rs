@@ -1,22 +1,24 @@
 //! The clients that all of one back end's topics share, and whether the cluster answers them.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
+use forebay_core::diagnosis::Hazard;
 use parking_lot::Mutex;
-use rdkafka::ClientContext;
 use rdkafka::admin::AdminClient;
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::{ClientConfig, ClientContext};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use super::client::{DropInBackground, describe_error};
 use super::internal_topics::OWNERS_TOPIC;
 use super::options::Options;
-use super::writer::Writer;
+use super::writer::{Writer, Writers};
 use crate::{Error, Result};
 
 /// How long anything waits for librdkafka, whatever time-out it was given.
@@ -40,31 +42,52 @@ impl ClientContext for LastError {
 
 impl ConsumerContext for LastError {}
 
+impl LastError {
+    pub fn take(&self) -> Option<String> {
+        self.0.lock().take()
+    }
+}
+
+pub(super) type QueryClient = DropInBackground<BaseConsumer<LastError>>;
+
+/// What is wrong with one of Forebay's own topics.
+#[derive(Default)]
+pub(super) struct OwnTopic {
+    pub settings: Option<Hazard>,
+    /// By partition.
+    pub damage: BTreeMap<i32, Hazard>,
+}
+
 pub(super) struct Cluster {
     pub options: Options,
     /// For questions. It never fetches, so no answer queues behind a long poll.
-    pub query_client: DropInBackground<BaseConsumer<LastError>>,
+    pub query_client: QueryClient,
+    /// To this one, a partition does not end at an open transaction.
+    pub uncommitted_client: QueryClient,
     pub admin: DropInBackground<AdminClient<DefaultClientContext>>,
-    pub events: Writer,
+    pub events: Writers,
     /// For Forebay's own records, which must not queue behind a flood of events.
     pub records: Writer,
     pub scans: Arc<Semaphore>,
     pub closed: CancellationToken,
+    pub own_topics: Mutex<BTreeMap<String, OwnTopic>>,
     problem: Mutex<Option<String>>,
 }
 
 impl Cluster {
     pub fn connect(options: Options) -> Result<Arc<Self>> {
         let refuse = |error| options.refusal(error);
+        let query_client = |config: &ClientConfig| config.create_with_context(LastError::default()).map_err(refuse);
+        let uncommitted = query_client(options.plain().set("isolation.level", "read_uncommitted"))?;
         let cluster = Arc::new(Self {
-            query_client: DropInBackground::new(
-                options.plain().create_with_context(LastError::default()).map_err(refuse)?,
-            ),
+            query_client: DropInBackground::new(query_client(&options.plain())?),
+            uncommitted_client: DropInBackground::new(uncommitted),
             admin: DropInBackground::new(options.admin().create().map_err(refuse)?),
-            events: Writer::new(options.producer()).map_err(refuse)?,
+            events: Writers::new(options.producer()).map_err(refuse)?,
             records: Writer::new(options.producer()).map_err(refuse)?,
             scans: Arc::new(Semaphore::new(SCANS_MAX)),
             closed: CancellationToken::new(),
+            own_topics: Mutex::default(),
             problem: Mutex::default(),
             options,
         });
@@ -89,6 +112,7 @@ impl Cluster {
     fn diagnose(&self) -> Option<String> {
         let answer = self.query_client.fetch_metadata(Some(OWNERS_TOPIC), Duration::from_secs(3));
         while self.query_client.poll(Duration::from_millis(1)).is_some() {}
+        while self.uncommitted_client.poll(Duration::from_millis(1)).is_some() {}
         let mut last_error = self.query_client.context().0.lock();
         let Err(error) = answer else {
             *last_error = None;

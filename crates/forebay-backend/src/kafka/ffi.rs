@@ -1,9 +1,11 @@
-//! The calls of librdkafka that the `rdkafka` crate does not wrap, or wraps with a panic. All but one block.
+//! The calls of librdkafka that the `rdkafka` crate does not wrap, or wraps with a panic or without the
+//! broker's reason. All but one block.
 
 #![allow(unsafe_code, reason = "these calls have no safe wrapper")]
 
 use std::borrow::Cow;
-use std::ffi::{CStr, CString};
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, c_char};
 use std::ptr;
 use std::time::Duration;
 
@@ -36,6 +38,23 @@ fn check(code: rd_kafka_resp_err_t) -> KafkaResult<()> {
 /// `start` is null or points to `length` items that outlive `'a`.
 unsafe fn slice<'a, T>(start: *const T, length: usize) -> &'a [T] {
     if start.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(start, length) } }
+}
+
+/// # Safety
+/// `start` is null or ends in a zero.
+unsafe fn text(start: *const c_char) -> Option<String> {
+    (!start.is_null()).then(|| unsafe { CStr::from_ptr(start) }.to_string_lossy().into_owned())
+}
+
+fn topic_resource(topic: &str) -> KafkaResult<Owned<rd_kafka_ConfigResource_t>> {
+    let topic = CString::new(topic)?;
+    // SAFETY: the name is copied.
+    let resource =
+        unsafe { rd_kafka_ConfigResource_new(rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC, topic.as_ptr()) };
+    if resource.is_null() {
+        return Err(KafkaError::AdminOp(RDKafkaErrorCode::InvalidTopic));
+    }
+    Ok(Owned(resource, rd_kafka_ConfigResource_destroy))
 }
 
 /// Has `send` make one admin request, and waits for its successful result.
@@ -101,6 +120,73 @@ pub(super) fn describe<C: ClientContext>(
     }
 }
 
+/// Creates a topic, or gives the code and the words of the broker's refusal.
+pub(super) fn create<C: ClientContext>(
+    client: &Client<C>,
+    topic: &str,
+    (partitions, replicas): (i32, i32),
+    config: &[(&str, String)],
+    timeout: Duration,
+) -> KafkaResult<Option<(RDKafkaErrorCode, String)>> {
+    let (name, mut why) = (CString::new(topic)?, [0; 256]);
+    // SAFETY: texts and the new topic are copied, `why` is given with its length, and what is read belongs to `event`.
+    unsafe {
+        let new = rd_kafka_NewTopic_new(name.as_ptr(), partitions, replicas, why.as_mut_ptr(), why.len());
+        if new.is_null() {
+            return Ok(Some((RDKafkaErrorCode::InvalidPartitions, text(why.as_ptr()).unwrap_or_default())));
+        }
+        let new = Owned(new, rd_kafka_NewTopic_destroy);
+        for (key, value) in config {
+            let (key, value) = (CString::new(*key)?, CString::new(value.as_str())?);
+            check(rd_kafka_NewTopic_set_config(new.0, key.as_ptr(), value.as_ptr()))?;
+        }
+        let event = request(client, timeout + Duration::from_secs(1), |handle, options, queue| {
+            let millis = i32::try_from(timeout.as_millis()).unwrap_or(i32::MAX);
+            rd_kafka_AdminOptions_set_operation_timeout(options.cast_mut(), millis, why.as_mut_ptr(), why.len());
+            rd_kafka_CreateTopics(handle, [new.0].as_mut_ptr(), 1, options, queue);
+        })?;
+        let mut count = 0;
+        let results = rd_kafka_CreateTopics_result_topics(rd_kafka_event_CreateTopics_result(event.0), &mut count);
+        let &result = slice(results, count).first().ok_or(KafkaError::AdminOp(RDKafkaErrorCode::BadMessage))?;
+        Ok(match rd_kafka_topic_result_error(result).into() {
+            RDKafkaErrorCode::NoError => None,
+            code => Some((code, text(rd_kafka_topic_result_error_string(result)).unwrap_or_default())),
+        })
+    }
+}
+
+/// A topic's settings.
+pub(super) type Config = HashMap<String, String>;
+
+/// Each topic's name and settings. `AdminClient::describe_configs` would give none in place of a refusal.
+pub(super) fn configs<C: ClientContext>(
+    client: &Client<C>,
+    topics: &[String],
+    timeout: Duration,
+) -> KafkaResult<Vec<(String, KafkaResult<Config>)>> {
+    let resources = topics.iter().map(|topic| topic_resource(topic)).collect::<KafkaResult<Vec<_>>>()?;
+    let mut pointers: Vec<_> = resources.iter().map(|resource| resource.0).collect();
+    // SAFETY: the resources are copied, and everything read belongs to `event`.
+    unsafe {
+        let event = request(client, timeout, |handle, options, queue| {
+            rd_kafka_DescribeConfigs(handle, pointers.as_mut_ptr(), pointers.len(), options, queue);
+        })?;
+        let mut count = 0;
+        let answers =
+            rd_kafka_DescribeConfigs_result_resources(rd_kafka_event_DescribeConfigs_result(event.0), &mut count);
+        let answer = |&resource: &*const rd_kafka_ConfigResource_t| {
+            let mut count = 0;
+            let entries = rd_kafka_ConfigResource_configs(resource, &mut count);
+            let entries = slice(entries, count).iter().filter_map(|&entry| {
+                text(rd_kafka_ConfigEntry_name(entry)).zip(text(rd_kafka_ConfigEntry_value(entry)))
+            });
+            let config = check(rd_kafka_ConfigResource_error(resource)).map(|()| entries.collect());
+            (text(rd_kafka_ConfigResource_name(resource)).unwrap_or_default(), config)
+        };
+        Ok(slice(answers, count).iter().map(answer).collect())
+    }
+}
+
 /// Sets one of a topic's settings. `AdminClient::alter_configs` would reset all the others.
 pub(super) fn set_config<C: ClientContext>(
     client: &Client<C>,
@@ -108,14 +194,9 @@ pub(super) fn set_config<C: ClientContext>(
     (key, value): (&str, &str),
     timeout: Duration,
 ) -> KafkaResult<()> {
-    let (topic, key, value) = (CString::new(topic)?, CString::new(key)?, CString::new(value)?);
+    let (resource, key, value) = (topic_resource(topic)?, CString::new(key)?, CString::new(value)?);
     // SAFETY: texts and the resource are copied, and everything read belongs to `event`.
     unsafe {
-        let resource = rd_kafka_ConfigResource_new(rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_TOPIC, topic.as_ptr());
-        if resource.is_null() {
-            return Err(KafkaError::AdminOp(RDKafkaErrorCode::InvalidTopic));
-        }
-        let resource = Owned(resource, rd_kafka_ConfigResource_destroy);
         let set = rd_kafka_AlterConfigOpType_t::RD_KAFKA_ALTER_CONFIG_OP_TYPE_SET;
         let refusal = rd_kafka_ConfigResource_add_incremental_config(resource.0, key.as_ptr(), set, value.as_ptr());
         let refusal = Owned(refusal, rd_kafka_error_destroy);

@@ -10,15 +10,20 @@
 //! | `forebay.dead.*` | one feed's dead letters | [`feed`] |
 
 mod admin;
+mod assignment;
 mod client;
 mod cluster;
+mod creation;
+mod damage;
 mod feed;
 mod ffi;
 mod internal_topics;
 mod log;
 mod options;
 mod owners;
+mod publish;
 mod record;
+mod safety;
 mod scan;
 mod settings;
 mod topic;
@@ -28,6 +33,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use forebay_core::diagnosis::Hazard;
 
 use self::cluster::Cluster;
 use self::options::Options;
@@ -45,6 +51,7 @@ pub(crate) struct Kafka {
 impl Kafka {
     pub(crate) fn connect(spec: BrokerSpec) -> Result<Self> {
         let cluster = Cluster::connect(Options::new(&spec.settings)?)?;
+        tokio::spawn(cluster.closed.clone().run_until_cancelled_owned(cluster.clone().keep_checking_own_topics()));
         Ok(Self { coordinator: KafkaCoordinator::new(cluster.clone(), spec.server_id), cluster, scratch: spec.scratch })
     }
 }
@@ -53,6 +60,10 @@ impl Kafka {
 impl Backend for Kafka {
     fn problem(&self) -> Option<String> {
         self.cluster.problem()
+    }
+
+    fn hazard(&self) -> Option<Hazard> {
+        self.cluster.hazard()
     }
 
     async fn open_topic(&self, name: &str, spec: TopicSpec) -> Result<Arc<dyn Topic>> {

@@ -117,6 +117,8 @@ impl Options {
             ("fetch.queue.backoff.ms", "10"),
             ("fetch.error.backoff.ms", "100"),
             ("fetch.wait.max.ms", "200"),
+            // Or a body that was damaged on the broker's disk would be delivered as it is.
+            ("check.crcs", "true"),
             // Without membership, this only bounds how long a commit waits for a coordinator.
             ("session.timeout.ms", "4000"),
         ]);

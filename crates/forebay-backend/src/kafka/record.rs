@@ -58,6 +58,14 @@ pub(super) fn event(message: &BorrowedMessage<'_>, incarnation: u32) -> Event {
     content(message, ffi::headers(message)).stored(id, message.partition().unsigned_abs(), published_at)
 }
 
+/// The most that an event's record takes in a log beside its body: as a batch of its own, not compressed.
+pub(super) fn framing_bytes(event: &Event) -> u64 {
+    const BATCH_AND_RECORD: usize = 72;
+    let attributes: usize = event.attributes.iter().map(|(name, value)| name.len() + value.len() + 4).sum();
+    let content_type = event.content_type.as_ref().map_or(0, |text| CONTENT_TYPE.len() + text.len() + 4);
+    (BATCH_AND_RECORD + attributes + content_type + event.key.as_ref().map_or(0, |key| key.len())) as u64
+}
+
 pub(super) fn content<'a>(message: &impl Message, headers: impl Iterator<Item = (Cow<'a, str>, &'a [u8])>) -> NewEvent {
     let mut event = NewEvent::new(Bytes::copy_from_slice(message.payload().unwrap_or_default()));
     let mut values = BTreeMap::<String, Vec<u8>>::new();

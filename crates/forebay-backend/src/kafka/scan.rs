@@ -11,12 +11,12 @@ use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset};
 
 use super::admin::partition_list;
-use super::client::{DropInBackground, PlainConsumer, REQUEST_TIMEOUT, SilentContext, describe_error};
+use super::assignment::{assign, unassign};
+use super::client::{DropInBackground, PlainConsumer, REQUEST_TIMEOUT, SilentContext, describe_error, is_denial};
 use super::cluster::Cluster;
+use super::damage::is_damage;
+use super::internal_topics::READER_GROUP;
 use crate::Result;
-
-/// librdkafka assigns partitions only to a consumer that names a group. This one is never joined or committed to.
-const GROUP: &str = "forebay.reader";
 
 impl Cluster {
     /// A consumer of each `(partition, offset)`, or of the oldest record after it. Blocks.
@@ -26,7 +26,7 @@ impl Cluster {
         from: impl IntoIterator<Item = (i32, i64)>,
     ) -> KafkaResult<DropInBackground<PlainConsumer>> {
         let consumer: DropInBackground<PlainConsumer> =
-            DropInBackground::new(self.options.consumer(GROUP, "earliest").create_with_context(SilentContext)?);
+            DropInBackground::new(self.options.consumer(READER_GROUP, "earliest").create_with_context(SilentContext)?);
         assign(&consumer, topic, from)?;
         Ok(consumer)
     }
@@ -49,8 +49,7 @@ impl Cluster {
         let permit = self.within(&doing, permit).await?;
         let task = tokio::task::spawn_blocking(move || {
             let _permit = permit;
-            let consumer = cluster.reader(&topic, ranges.iter().map(|(partition, it)| (*partition, it.start)))?;
-            read(&consumer, ranges, |message| visit(&mut state, message)).map(|()| state)
+            read(&cluster, &topic, ranges, |message| visit(&mut state, message)).map(|()| state)
         });
         task.await
             .unwrap_or(Err(KafkaError::Canceled))
@@ -58,41 +57,49 @@ impl Cluster {
     }
 }
 
-/// Adds partitions to a consumer's assignment. Blocks.
-pub(super) fn assign(
-    consumer: &PlainConsumer,
-    topic: &str,
-    from: impl IntoIterator<Item = (i32, i64)>,
-) -> KafkaResult<()> {
-    let from = from.into_iter().map(|(partition, offset)| (partition, Offset::Offset(offset)));
-    consumer.incremental_assign(&partition_list(topic, from)?)?;
-    // Left alone, librdkafka looks for the leaders only at its next scan, up to a second later.
-    consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT).map(drop)
-}
-
+/// Passes over what is damaged.
 fn read(
-    consumer: &PlainConsumer,
+    cluster: &Cluster,
+    topic: &str,
     mut ranges: HashMap<i32, Range<i64>>,
     mut visit: impl FnMut(&BorrowedMessage<'_>) -> ControlFlow<()>,
 ) -> KafkaResult<()> {
+    let starts = |ranges: &HashMap<i32, Range<i64>>| Vec::from_iter(ranges.iter().map(|(at, it)| (*at, it.start)));
+    let consumer = cluster.reader(topic, starts(&ranges))?;
     let mut progress = Instant::now();
     let mut cause = KafkaError::MessageConsumption(RDKafkaErrorCode::OperationTimedOut);
     while !ranges.is_empty() {
         match consumer.poll(Duration::from_millis(100)) {
             Some(Ok(message)) => {
                 progress = Instant::now();
-                let Some(offsets) = ranges.get(&message.partition()) else { continue };
+                let Some(offsets) = ranges.get_mut(&message.partition()) else { continue };
                 let stopped = offsets.contains(&message.offset()) && visit(&message).is_break();
-                if stopped || message.offset() + 1 >= offsets.end {
+                offsets.start = offsets.start.max(message.offset() + 1);
+                if stopped || offsets.is_empty() {
                     ranges.remove(&message.partition());
                     // Or a long partition would be fetched to its end while another is awaited.
-                    consumer.pause(&partition_list(message.topic(), [(message.partition(), Offset::Invalid)])?)?;
+                    consumer.pause(&partition_list(topic, [(message.partition(), Offset::Invalid)])?)?;
                 }
             }
             Some(Err(KafkaError::PartitionEOF(partition))) => drop(ranges.remove(&partition)),
+            Some(Err(error)) if error.rdkafka_error_code() == Some(RDKafkaErrorCode::TopicAuthorizationFailed) => {
+                return Err(error);
+            }
+            Some(Err(error)) if is_damage(&error) => {
+                unassign(&consumer, topic, |_| true)?;
+                for (partition, damage) in cluster.find_damage(topic, starts(&ranges))? {
+                    let damage = damage?;
+                    cluster.note_damage(topic, &damage);
+                    ranges.entry(partition).and_modify(|offsets| offsets.start = damage.offsets.end);
+                    progress = Instant::now();
+                }
+                ranges.retain(|_, offsets| !offsets.is_empty());
+                assign(&consumer, topic, starts(&ranges))?;
+                cause = error;
+            }
             // librdkafka recovers from most errors by itself.
-            Some(Err(error)) => cause = error,
-            None => {}
+            Some(Err(error)) if !is_denial(&error) => cause = error,
+            _ => {}
         }
         if progress.elapsed() > REQUEST_TIMEOUT {
             return Err(cause);

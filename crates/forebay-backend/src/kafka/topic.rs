@@ -3,23 +3,18 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use async_trait::async_trait;
-use forebay_core::capability::{BackendKind, Capability};
 use forebay_core::diagnosis::TopicState;
 use forebay_core::event::{Event, NewEvent, Published};
 use forebay_core::time::Timestamp;
 use parking_lot::Mutex;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use tokio_util::sync::DropGuard;
 
 use super::cluster::Cluster;
 use super::log::{Log, TopicInfo};
-use super::options::RECORD_BYTES_MAX;
 use super::owners::KafkaCoordinator;
-use super::record::{self, RecordAddress};
-use super::writer::Outgoing;
+use super::publish::Publisher;
 use super::{feed, settings};
 use crate::{Attached, Browse, Error, FeedSpec, Page, Result, Topic, TopicSpec, broker};
 
@@ -28,8 +23,7 @@ pub(super) struct KafkaTopic {
     coordinator: Arc<KafkaCoordinator>,
     scratch: PathBuf,
     spec: Mutex<TopicSpec>,
-    /// Counts keyless events, which go to each partition in turn.
-    keyless: AtomicUsize,
+    publisher: Publisher,
     _measuring: DropGuard,
 }
 
@@ -44,12 +38,13 @@ impl KafkaTopic {
         let broker_name = spec.settings.broker_name.as_deref().unwrap_or(name);
         settings::check_name(broker_name)?;
         let dropped = cluster.closed.child_token();
+        let log = Arc::new(Log::new(cluster, name, broker_name));
         let topic = Self {
-            log: Arc::new(Log::new(cluster, name, broker_name)),
+            publisher: Publisher::new(log.clone()),
+            log,
             coordinator,
             scratch,
             spec: Mutex::new(spec.clone()),
-            keyless: AtomicUsize::new(fastrand::u16(..).into()),
             _measuring: dropped.clone().drop_guard(),
         };
         let info = topic.measure_or_create().await?;
@@ -102,32 +97,6 @@ impl KafkaTopic {
         }
         Ok(())
     }
-
-    /// The records for these events, unless one of them cannot be stored.
-    fn records(&self, events: &[NewEvent], info: &TopicInfo) -> Result<Vec<Outgoing>> {
-        let (name, size_max) = (&self.log.broker_name, info.config.record_bytes_max.min(RECORD_BYTES_MAX));
-        let encode = |event: &NewEvent| {
-            if event.delay.is_some_and(|delay| !delay.is_zero()) {
-                return Err(Error::Unsupported(BackendKind::Kafka.refusal(Capability::Delay)));
-            }
-            if event.idempotency_key.is_some() {
-                return Err(Error::Unsupported(BackendKind::Kafka.refusal(Capability::Idempotency)));
-            }
-            let (mut record, size) = record::outgoing(event, None);
-            if size > size_max {
-                let limit = format!("the Kafka topic {name} takes {size_max} (max.message.bytes)");
-                return Err(Error::TooLarge(format!("the event makes a record of {size} bytes, and {limit}")));
-            }
-            if record.key.is_none() && info.config.compacted {
-                return Err(Error::Invalid(format!("the Kafka topic {name} is compacted, so each event needs a key")));
-            }
-            if record.key.is_none() {
-                record.partition = Some((self.keyless.fetch_add(1, Ordering::Relaxed) % info.watermarks.len()) as i32);
-            }
-            Ok(record)
-        };
-        events.iter().map(encode).collect()
-    }
 }
 
 #[async_trait]
@@ -144,7 +113,8 @@ impl Topic for KafkaTopic {
             bytes: self.log.estimated_bytes(info.events()),
             last_published_at: info.last_published_at,
             drift: settings::drift(&self.spec.lock(), info.metadata, info.config),
-            ..TopicState::default()
+            missing: false,
+            conditions: self.log.conditions(&info),
         }
     }
 
@@ -162,29 +132,11 @@ impl Topic for KafkaTopic {
     }
 
     async fn append(&self, events: Vec<NewEvent>) -> Result<Vec<Published>> {
-        let Log { cluster, broker_name, .. } = &*self.log;
         let info = match self.log.last_info() {
             Some(info) => info,
             None => self.measure_or_create().await?,
         };
-        let write = cluster.events.write(broker_name, self.records(&events, &info)?);
-        let write = async {
-            match write.await {
-                // Of several events, some may have been stored.
-                Err(KafkaError::MessageProduction(RDKafkaErrorCode::MessageSizeTooLarge)) if events.len() == 1 => {
-                    Ok(None)
-                }
-                outcome => outcome.map(Some),
-            }
-        };
-        let deliveries = cluster.within(&format!("confirm a publish to {broker_name}"), write).await?;
-        let deliveries = deliveries
-            .ok_or_else(|| Error::TooLarge(format!("the event is too large for the Kafka topic {broker_name}")))?;
-        self.log.sample(events.len() as u64, events.iter().map(|event| event.body.len() as u64).sum());
-        let incarnation = info.metadata.incarnation;
-        let ids =
-            deliveries.iter().map(|at| RecordAddress { incarnation, partition: at.partition, offset: at.offset }.id());
-        Ok(ids.map(|id| Published { id, duplicate: false }).collect())
+        self.publisher.publish(&events, &info).await
     }
 
     async fn browse(&self, from: Browse, limit: usize) -> Result<Page<Arc<Event>>> {

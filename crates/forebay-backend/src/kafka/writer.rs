@@ -1,5 +1,7 @@
 //! Confirmed, ordered writes.
 
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -10,11 +12,11 @@ use parking_lot::Mutex;
 use rdkafka::ClientConfig;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::message::OwnedHeaders;
-use rdkafka::producer::future_producer::Delivery;
+use rdkafka::producer::future_producer::{Delivery, OwnedDeliveryResult};
 use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord, Producer, PurgeConfig};
 use tokio::time::{Instant, timeout_at};
 
-use super::client::{DropInBackground, REQUEST_TIMEOUT, SilentContext};
+use super::client::{DropInBackground, REQUEST_TIMEOUT, SilentContext, is_denial};
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(8);
 
@@ -35,6 +37,54 @@ impl Outgoing {
     }
 }
 
+/// What became of each record.
+type Reports = Vec<KafkaResult<Delivery>>;
+
+/// A producer has one limit for all its batches, so topics that take only small ones need writers of their own.
+pub(super) struct Writers {
+    config: ClientConfig,
+    /// By `batch.size`: the configured one, and that divided by powers of four.
+    by_size: Mutex<BTreeMap<usize, Arc<Writer>>>,
+    batch_bytes: usize,
+}
+
+impl Writers {
+    pub fn new(config: ClientConfig) -> KafkaResult<Self> {
+        let batch_bytes = config.get("batch.size").and_then(|bytes| bytes.parse().ok()).unwrap_or(1);
+        let by_size = Mutex::new([(batch_bytes, Arc::new(Writer::new(config.clone())?))].into());
+        Ok(Self { config, by_size, batch_bytes })
+    }
+
+    /// Of the largest batches.
+    pub fn batch_bytes(&self) -> usize {
+        self.batch_bytes
+    }
+
+    fn within(&self, limit: usize) -> KafkaResult<Arc<Writer>> {
+        let mut sizes = std::iter::successors(Some(self.batch_bytes), |size| Some(size / 4).filter(|size| *size > 0));
+        let size = sizes.find(|size| *size <= limit).unwrap_or(1);
+        Ok(match self.by_size.lock().entry(size) {
+            Entry::Occupied(writer) => writer.get().clone(),
+            Entry::Vacant(slot) => {
+                let mut config = self.config.clone();
+                config.set("batch.size", size.to_string());
+                slot.insert(Arc::new(Writer::new(config)?)).clone()
+            }
+        })
+    }
+
+    /// As [`Writer::refresh_metadata`].
+    pub fn refresh_metadata(&self, topic: &str) -> KafkaResult<()> {
+        let writers: Vec<_> = self.by_size.lock().values().cloned().collect();
+        writers.iter().try_for_each(|writer| writer.refresh_metadata(topic))
+    }
+
+    /// As [`Writer::write`], with a report on each record. A record over `batch_bytes` is a batch by itself.
+    pub async fn write(&self, topic: &str, records: Vec<Outgoing>, batch_bytes: usize) -> KafkaResult<Reports> {
+        self.within(batch_bytes)?.write_each(topic, records).await
+    }
+}
+
 pub(super) struct Writer {
     config: ClientConfig,
     session: Mutex<Arc<Session>>,
@@ -45,6 +95,8 @@ pub(super) struct Writer {
 struct Session {
     producer: DropInBackground<FutureProducer<SilentContext>>,
     has_ended: AtomicBool,
+    /// The topics that we were denied, and that are about to be asked for again.
+    denied: Mutex<HashSet<String>>,
 }
 
 impl Session {
@@ -52,19 +104,32 @@ impl Session {
         Ok(Arc::new(Self {
             producer: DropInBackground::new(config.create_with_context(SilentContext)?),
             has_ended: false.into(),
+            denied: Mutex::default(),
         }))
     }
 
-    async fn confirm(self: Arc<Self>, reports: Vec<DeliveryFuture>, until: Instant) -> KafkaResult<Vec<Delivery>> {
+    async fn confirm(self: Arc<Self>, reports: Vec<DeliveryFuture>, until: Instant) -> KafkaResult<Reports> {
         let Ok(reports) = timeout_at(until, join_all(reports)).await else {
             self.has_ended.store(true, Ordering::Release);
             self.producer.purge(PurgeConfig::default().queue().inflight().non_blocking());
             return Err(KafkaError::MessageProduction(RDKafkaErrorCode::MessageTimedOut));
         };
-        reports
-            .into_iter()
-            .map(|report| report.map_err(|_| KafkaError::Canceled)?.map_err(|(error, _)| error))
-            .collect()
+        let report = |report: Result<OwnedDeliveryResult, _>| match report {
+            Ok(report) => report.map_err(|(error, _)| error),
+            Err(_) => Err(KafkaError::Canceled),
+        };
+        Ok(reports.into_iter().map(report).collect())
+    }
+
+    /// Once denied a topic, librdkafka refuses it by itself until it next asks for it, which can take minutes.
+    fn ask_again_soon(self: Arc<Self>, topic: String) {
+        if self.denied.lock().insert(topic.clone()) {
+            tokio::task::spawn_blocking(move || {
+                std::thread::sleep(Duration::from_millis(500));
+                self.denied.lock().remove(&topic);
+                let _ = self.producer.client().fetch_metadata(Some(&topic), REQUEST_TIMEOUT);
+            });
+        }
     }
 }
 
@@ -91,7 +156,21 @@ impl Writer {
 
     /// Returns once every in-sync replica has every record. After an error, any of them may have been stored.
     pub async fn write(&self, topic: &str, records: Vec<Outgoing>) -> KafkaResult<Vec<Delivery>> {
-        let (session, until) = (self.session()?, Instant::now() + WRITE_TIMEOUT);
+        self.write_each(topic, records).await?.into_iter().collect()
+    }
+
+    async fn write_each(&self, topic: &str, records: Vec<Outgoing>) -> KafkaResult<Reports> {
+        let session = self.session()?;
+        let reports = Self::send(session.clone(), topic, records).await;
+        let is_denied = |reports: &Reports| reports.iter().any(|report| report.as_ref().is_err_and(is_denial));
+        if reports.as_ref().map_or_else(is_denial, is_denied) {
+            session.ask_again_soon(topic.into());
+        }
+        reports
+    }
+
+    async fn send(session: Arc<Session>, topic: &str, records: Vec<Outgoing>) -> KafkaResult<Reports> {
+        let until = Instant::now() + WRITE_TIMEOUT;
         let mut reports = Vec::with_capacity(records.len());
         for record in records {
             reports.push(enqueue(&session.producer, topic, record).await?);

@@ -90,7 +90,7 @@ impl Rig {
 
     /// Another server's connection to the same broker; the embedded store has only the one.
     pub fn second_backend(&self) -> Arc<dyn Backend> {
-        if self.subject.kind == BackendKind::Embedded { self.backend.clone() } else { self.connect(&self.url(), &[]) }
+        if self.subject.kind == BackendKind::Embedded { self.backend.clone() } else { open(self.subject, &self.folder) }
     }
 
     /// Closes the back end and opens a new one, as a restart of Forebay does. Drop its topics and readers first.
@@ -151,8 +151,14 @@ impl Rig {
 fn open(subject: &Subject, folder: &TempDir) -> Arc<dyn Backend> {
     match subject.kind {
         BackendKind::Embedded => Arc::new(Store::open(&folder.path().join("data")).unwrap()),
+        BackendKind::Kafka => connect(subject, folder, &variable("KAFKA_SASL_URL"), &kafka_user("least")),
         _ => connect(subject, folder, &variable(subject.variable), &[]),
     }
+}
+
+/// The options that log in as one of the users that `scripts/with-brokers` lists.
+pub fn kafka_user(name: &str) -> [(&str, &str); 3] {
+    [("security.protocol", "sasl_plaintext"), ("sasl.username", name), ("sasl.password", "forebay-secret")]
 }
 
 fn connect(subject: &Subject, folder: &TempDir, url: &str, options: &[(&str, &str)]) -> Arc<dyn Backend> {

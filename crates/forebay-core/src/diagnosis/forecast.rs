@@ -65,7 +65,8 @@ fn until_age(evidence: &SubscriptionEvidence, feed: &FeedStats, past: &FeedTrend
 fn until_size(evidence: &SubscriptionEvidence, feed: &FeedStats, past: &FeedTrend) -> Option<Forecast> {
     let BrokerLimit::Room(events) = feed.broker_limit else { return None };
     let rate = past.arrival_rate(evidence.trends.present(evidence.timing.window));
-    let headroom = if events == 0 { Duration::ZERO } else { Duration::try_from_secs_f64(f64::from(events) / rate).ok()? };
+    let headroom =
+        if events == 0 { Duration::ZERO } else { Duration::try_from_secs_f64(f64::from(events) / rate).ok()? };
     // Past its limit, a broker drops events when it next looks. A forecast of 0 would say that it has.
     let headroom = headroom.max(Duration::from_secs(1));
     let limit = age(evidence.timing.now, feed).saturating_add(headroom);

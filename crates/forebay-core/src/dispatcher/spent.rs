@@ -21,10 +21,12 @@ use crate::stats::LetterFailure;
 use crate::time::Timestamp;
 
 const BATCH_MAX: usize = 500;
-/// The wait after a failure doubles from the first of these to the second.
-const WAITS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(8));
+/// The wait after a first failure, and after each further one.
+const WAIT_SECONDS: [u64; 4] = [1, 2, 4, 8];
 /// A try that takes the feed down with it also ends the feed's leases, so it is made seldom.
-const WAIT_AFTER_DETACHING_MAX: Duration = Duration::from_secs(60);
+const WAIT_SECONDS_AFTER_DETACHING: [u64; 4] = [1, 4, 16, 60];
+/// A failure says nothing of a letter that comes this long after nothing was left to try.
+const SETBACK_KEPT: Duration = Duration::from_secs(60);
 const LAST_RANK: Rank = Rank { seq: i64::MAX.unsigned_abs(), turn: i64::MAX.unsigned_abs() };
 
 /// A letter on its way to a `dead_letter_topic`.
@@ -59,16 +61,16 @@ pub(super) struct Setback {
 }
 
 impl Setback {
-    fn after(last: Option<Self>, now: Timestamp, topic: Option<String>, reason: String, wait_max: Duration) -> Self {
+    fn after(last: Option<Self>, now: Timestamp, topic: Option<String>, reason: String, waits: [u64; 4]) -> Self {
         let (since, count) = last.map_or((now, 0), |last| (last.failure.since, last.failure.count));
-        let wait = WAITS.0.saturating_mul(1 << count.min(16)).min(wait_max);
+        let wait = Duration::from_secs(waits[count.min(3) as usize]);
         let failure = LetterFailure { since, count: count.saturating_add(1), topic, reason };
         Self { failure: Arc::new(failure), retry_at: now + wait }
     }
 
     /// A request with dead letters has failed, perhaps because of them.
     pub fn after_detaching(last: Option<Self>, now: Timestamp, reason: String) -> Self {
-        Self::after(last, now, None, reason, WAIT_AFTER_DETACHING_MAX)
+        Self::after(last, now, None, reason, WAIT_SECONDS_AFTER_DETACHING)
     }
 }
 
@@ -102,7 +104,7 @@ impl SpentEvents {
     /// `topic` is `None` for the feed's own dead letters.
     fn fail(&mut self, now: Timestamp, topic: Option<String>, reason: String) {
         (self.needs_pass, self.pass_has_failed) = (true, true);
-        self.setback = Some(Setback::after(self.setback.take(), now, topic, reason, WAITS.1));
+        self.setback = Some(Setback::after(self.setback.take(), now, topic, reason, WAIT_SECONDS));
     }
 
     fn succeed(&mut self, is_copy: bool) {
@@ -149,7 +151,8 @@ impl Dispatcher {
     pub fn poll_forwards(&mut self) -> Option<Forwards> {
         let rules = &self.rules;
         self.feeds.iter_mut().enumerate().find_map(|(id, feed)| {
-            let spent = feed.attached.as_mut()?.spent.as_mut().filter(|it| !it.is_publishing && !it.batch.is_empty())?;
+            let spent =
+                feed.attached.as_mut()?.spent.as_mut().filter(|it| !it.is_publishing && !it.batch.is_empty())?;
             spent.is_publishing = true;
             let forward = |entry: &Entry| {
                 let topic = topic_for(&entry.row, rules)?.clone();
@@ -219,7 +222,7 @@ impl AttachedFeed {
         if let Some(spent) = &mut self.spent {
             // An operator can park an event that is spent already.
             spent.batch.remove(&row.rank);
-            let is_over = !spent.has_events() && now > spent.retry_at() + WAIT_AFTER_DETACHING_MAX;
+            let is_over = !spent.has_events() && now > spent.retry_at() + SETBACK_KEPT;
             spent.setback.take_if(|_| is_over);
             has_setback = spent.setback.as_ref().is_some_and(|setback| setback.failure.topic.is_none());
         }

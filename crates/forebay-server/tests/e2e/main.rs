@@ -27,6 +27,8 @@ mod findings;
 mod forwarding;
 mod history;
 mod incidents;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod lab;
 #[cfg(feature = "postgres")]
 mod library_on_postgres;
@@ -39,6 +41,7 @@ mod patterns;
 mod protean;
 mod publish;
 mod push;
+mod refused_writes;
 mod repair;
 mod search;
 mod serve;

@@ -23,7 +23,12 @@ impl Publisher {
                 match self.forward(subscription, std::slice::from_ref(forward)).await {
                     Ok(()) => outcomes.push(ForwardOutcome::Published),
                     Err(error @ (Error::Refused(_) | Error::TooLarge(_))) => {
-                        tracing::warn!(subscription, topic, id, "keeping a dead letter that its topic refuses: {error}");
+                        tracing::warn!(
+                            subscription,
+                            topic,
+                            id,
+                            "keeping a dead letter that its topic refuses: {error}"
+                        );
                         outcomes.push(ForwardOutcome::Refused);
                     }
                     Err(error) => {

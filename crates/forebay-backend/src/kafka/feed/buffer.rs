@@ -1,73 +1,37 @@
 //! The events between the consumer and [`crate::broker::Source::take`], and the count of those still to come.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use forebay_core::event::Event;
+use forebay_core::feed::BrokerLimit;
 use forebay_core::ledger::{Loss, LossReason};
 use forebay_core::time::Timestamp;
 
+use super::arrivals::Arrivals;
 use super::offsets::OffsetSet;
+use super::partition::{Partition, Times};
 use super::progress::{BacklogEstimate, Progress};
 use crate::broker::Lag;
+use crate::kafka::damage::Damage;
+use crate::kafka::internal_topics::STATE_TOPIC;
 use crate::kafka::log::{Log, TopicInfo};
-use crate::kafka::record::RecordAddress;
+use crate::kafka::record::{self, RecordAddress};
+use crate::kafka::settings::TopicConfig;
 use crate::{Error, clock};
 
 const BUFFER_EVENTS_MAX: u64 = 10_000;
 const BUFFER_BYTES_MAX: u64 = 8 * 1024 * 1024;
-/// Rather than fetch more finished records than this, the consumer starts again after them.
-const REREAD_MAX: i64 = 20_000;
+const SAVE_ARRIVALS_EVERY: Duration = Duration::from_secs(3);
+const UNREADABLE_AFTER: Duration = Duration::from_secs(10);
+const REST_AFTER_DAMAGE: Duration = Duration::from_secs(60);
 
 /// What an event takes in memory, roughly.
 pub(super) fn memory_size(event: &Event) -> u64 {
     let attributes: usize = event.attributes.iter().map(|(name, value)| name.len() + value.len() + 48).sum();
     event.size() + (attributes + event.key.as_ref().map_or(0, |key| key.len())) as u64
-}
-
-#[derive(Default)]
-struct Partition {
-    /// Every offset before this is finished, handed over or in the buffer.
-    next: i64,
-    /// The high watermark.
-    end: i64,
-    /// Offsets after `next` that an earlier owner finished.
-    finished: OffsetSet,
-    events: VecDeque<(i64, Arc<Event>)>,
-    /// The time of the last record fetched, while more were known to follow it.
-    behind_since: Option<Timestamp>,
-    /// The consumer must be told to fetch from `next`.
-    needs_seek: bool,
-}
-
-impl Partition {
-    fn unfetched(&self) -> u64 {
-        self.end.saturating_sub(self.next).max(0).unsigned_abs().saturating_sub(self.finished.len())
-    }
-
-    /// Moves to the first unfinished offset from this one on.
-    fn advance(&mut self, offset: i64) {
-        self.next = offset;
-        if !self.finished.is_empty() {
-            self.next = self.finished.next_absent(offset);
-            self.finished.remove(0..self.next);
-            self.needs_seek |= self.next - offset > REREAD_MAX;
-        }
-        if self.next >= self.end {
-            self.behind_since = None;
-        }
-    }
-
-    /// Moves on to `offset`, and returns the unfinished offsets on the way.
-    fn pass(&mut self, offset: i64) -> OffsetSet {
-        let empty = self.finished.absent(self.next..offset);
-        self.advance(offset.max(self.next));
-        empty
-    }
-
-    fn oldest(&self) -> Option<Timestamp> {
-        self.events.front().map(|(_, event)| event.published_at).or(self.behind_since)
-    }
 }
 
 /// Offsets that turned out to hold nothing to deliver, until the journal has them.
@@ -83,7 +47,13 @@ pub(super) struct FetchBuffer {
     partitions: Vec<Partition>,
     buffered: u64,
     buffered_bytes: u64,
-    compacted: bool,
+    /// What a record takes at the broker beside its body, as a moving mean.
+    framing_bytes: u64,
+    config: TopicConfig,
+    is_journal_unsafe: bool,
+    arrivals: Arrivals,
+    /// When the journal last got them, and the ends that they had.
+    arrivals_taken: (Instant, Vec<i64>),
     estimate: BacklogEstimate,
     pub empty: EmptyOffsets,
     /// Redriven letters that have yet to be handed over, and when they were redriven.
@@ -106,7 +76,11 @@ impl FetchBuffer {
             partitions: (0..info.metadata.partitions).map(partition).collect(),
             buffered: 0,
             buffered_bytes: 0,
-            compacted: false,
+            framing_bytes: 0,
+            config: info.config,
+            is_journal_unsafe: false,
+            arrivals: progress.arrivals.clone(),
+            arrivals_taken: (Instant::now(), progress.arrivals.last_ends().into()),
             estimate: progress.estimate,
             empty: EmptyOffsets::default(),
             redriven: (progress.redriven.len(), progress.redriven_at),
@@ -114,6 +88,7 @@ impl FetchBuffer {
             failure: None,
         };
         buffer.observe(Some(info));
+        buffer.note_commits(&progress.commits());
         buffer
     }
 
@@ -130,14 +105,16 @@ impl FetchBuffer {
             }
             return self.fail(Error::Unavailable(format!("the Kafka topic {} was deleted", self.log.broker_name)));
         };
-        self.compacted = info.config.compacted;
+        (self.config, self.is_journal_unsafe) = (info.config, self.log.cluster.has_unsafe_settings(STATE_TOPIC));
+        self.arrivals.note(self.log.measured_at(), &info.ends);
         let count = self.partitions.len().max(info.watermarks.len());
         self.partitions.resize_with(count, || Partition { needs_seek: true, ..Partition::default() });
         for (number, watermarks) in (0..).zip(&info.watermarks) {
             let partition = &mut self.partitions[number as usize];
             partition.end = partition.end.max(watermarks.end);
+            partition.uncommitted_end = info.ends[number as usize];
             if watermarks.start > partition.next {
-                let since = partition.behind_since.unwrap_or(self.estimate.oldest);
+                let since = partition.behind_since.map_or(self.estimate.oldest, |since| since.stamp);
                 let is_old = info.config.retention.is_some_and(|retention| since + retention <= clock::now());
                 partition.needs_seek = true;
                 let lost = partition.pass(watermarks.start);
@@ -161,7 +138,7 @@ impl FetchBuffer {
         let topic = self.log.name.clone();
         self.empty.losses.push(Loss { topic, reason, count: lost.len(), first_id, last_id, at: clock::now() });
         self.empty.offsets.entry(partition).or_default().add(lost);
-        self.estimate.estimated |= self.compacted || self.estimate.has_gaps;
+        self.estimate.estimated |= self.config.may_compact() || self.estimate.has_gaps;
         self.revision += 1;
     }
 
@@ -173,19 +150,102 @@ impl FetchBuffer {
         }
     }
 
-    pub fn arrive(&mut self, number: i32, offset: i64, event: Event) {
+    /// Sets when the record at this offset arrived, if its timestamp is not that.
+    fn date(&self, event: &mut Event, offset: i64, now: Timestamp) {
+        let place = (event.partition.cast_signed(), offset);
+        event.arrived_at = self.arrivals.later_than(event.published_at, place, self.config.retention, now);
+    }
+
+    pub fn arrive(&mut self, number: i32, offset: i64, mut event: Event, now: Timestamp) {
         self.skip_to(number, offset);
+        self.date(&mut event, offset, now);
         let Some(partition) = self.partitions.get_mut(number as usize).filter(|it| it.next == offset) else { return };
         (self.buffered, self.buffered_bytes) = (self.buffered + 1, self.buffered_bytes + memory_size(&event));
-        partition.behind_since = Some(event.published_at);
+        self.framing_bytes = (self.framing_bytes * 7 + record::framing_bytes(&event)).div_ceil(8);
+        if self.config.retention.is_some_and(|retention| event.published_at + retention / 10 < event.arrival()) {
+            partition.backdated_end = offset + 1;
+        }
+        partition.behind_since = Some(Times::of(&event));
         partition.events.push_back((offset, Arc::new(event)));
         partition.advance(offset + 1);
     }
 
+    /// What is unread of each partition from which nothing has been fetched.
+    pub fn undated(&self) -> HashMap<i32, Range<i64>> {
+        let undated = (0..).zip(&self.partitions).filter(|(_, it)| it.unfetched() > 0 && it.oldest().is_none());
+        undated.map(|(number, partition)| (number, partition.next..partition.end)).collect()
+    }
+
+    /// Takes the age of such a partition from its first record.
+    pub fn preview(&mut self, offset: i64, mut event: Event) {
+        self.date(&mut event, offset, clock::now());
+        if let Some(partition) = self.partitions.get_mut(event.partition as usize).filter(|it| it.next <= offset) {
+            partition.behind_since.get_or_insert(Times::of(&event));
+        }
+    }
+
+    /// Where the consumer stands in each partition that is being fetched.
+    pub fn positions(&self) -> Vec<(i32, i64)> {
+        (0..).zip(&self.partitions).filter(|(_, it)| it.rests_until.is_none()).map(|(at, it)| (at, it.next)).collect()
+    }
+
+    /// Counts damaged records as lost. Without an end to them, the partition is left alone for a while.
+    pub fn pass_damage(&mut self, number: i32, damage: Option<Damage>) {
+        let Some(partition) = self.partitions.get_mut(number as usize) else { return };
+        let Some(damage) = damage else { return partition.rest_for(REST_AFTER_DAMAGE) };
+        let lost = partition.pass(damage.offsets.end);
+        if !lost.is_empty() {
+            self.lose(number, &lost, LossReason::Trimmed);
+            self.log.report_damage(damage);
+        }
+    }
+
+    pub fn note_end(&mut self, number: i32) {
+        if let Some(partition) = self.partitions.get_mut(number as usize) {
+            partition.empty_before = partition.end;
+        }
+    }
+
+    pub fn note_commits(&mut self, commits: &[(i32, i64)]) {
+        for (number, offset) in commits {
+            if let Some(partition) = self.partitions.get_mut(*number as usize) {
+                partition.committed = *offset;
+            }
+        }
+        self.arrivals.forget_before(commits);
+    }
+
+    fn has_new_arrivals(&self) -> bool {
+        self.arrivals.last_ends() != self.arrivals_taken.1
+    }
+
+    /// For the journal, if records have come since it last had them: always if `is_due`, and else now and then.
+    pub fn take_arrivals(&mut self, is_due: bool) -> Option<Arrivals> {
+        let is_due = is_due || self.arrivals_taken.0.elapsed() > SAVE_ARRIVALS_EVERY;
+        (is_due && self.has_new_arrivals()).then(|| {
+            self.arrivals_taken = (Instant::now(), self.arrivals.last_ends().into());
+            self.arrivals.clone()
+        })
+    }
+
+    /// Asks for a settlement if the journal is behind, and reports a partition that the consumer gets nothing from.
+    pub fn tick(&mut self) {
+        self.observe(self.log.last_info().as_deref());
+        let arrivals_are_due = self.has_new_arrivals() && self.arrivals_taken.0.elapsed() > SAVE_ARRIVALS_EVERY;
+        self.revision += u64::from(arrivals_are_due || !self.empty.offsets.is_empty());
+        let (now, has_room) = (clock::now(), self.has_room());
+        for (number, partition) in (0..).zip(&mut self.partitions) {
+            let is_awaited = has_room && partition.unfetched() > 0 && partition.end > partition.empty_before;
+            partition.awaited_since = is_awaited.then(|| partition.awaited_since.unwrap_or(now));
+            if let Some(since) = partition.awaited_since.filter(|since| *since + UNREADABLE_AFTER <= now) {
+                self.log.report_unreadable(number, partition.next, since);
+            }
+        }
+    }
+
     /// The earliest of the partitions' first events, with its offset.
     pub fn pop(&mut self) -> Option<(i64, Arc<Event>)> {
-        let heads =
-            self.partitions.iter_mut().filter_map(|it| Some((it.events.front()?.1.published_at, &mut it.events)));
+        let heads = self.partitions.iter_mut().filter_map(|it| Some((it.events.front()?.1.arrival(), &mut it.events)));
         let (offset, event) = heads.min_by_key(|(time, _)| *time)?.1.pop_front()?;
         (self.buffered, self.buffered_bytes) = (self.buffered - 1, self.buffered_bytes - memory_size(&event));
         Some((offset, event))
@@ -212,30 +272,51 @@ impl FetchBuffer {
     /// Each partition that the consumer must fetch from somewhere else, and from where.
     pub fn take_seeks(&mut self) -> Vec<(i32, i64)> {
         let numbered = (0..).zip(&mut self.partitions);
-        numbered.filter_map(|(number, it)| std::mem::take(&mut it.needs_seek).then_some((number, it.next))).collect()
+        numbered.filter_map(|(number, partition)| Some((number, partition.take_seek()?))).collect()
     }
 
     pub fn lag(&self) -> Lag {
         let unfetched: u64 = self.partitions.iter().map(Partition::unfetched).sum();
+        let held_back: u64 = self.partitions.iter().map(Partition::held_back).sum();
         let (redriven, redriven_at) = self.redriven;
-        let waiting = unfetched + self.buffered + redriven;
-        let heads = self.partitions.iter().filter_map(Partition::oldest);
+        let waiting = unfetched + held_back + self.buffered + redriven;
+        let heads = (0..).zip(&self.partitions).filter_map(|(number, partition)| {
+            let held_since = || self.arrivals.bounds(number, partition.end).1.filter(|_| partition.held_back() > 0);
+            partition.oldest().map(|oldest| oldest.arrival).or_else(held_since)
+        });
+        let has_gaps = self.config.may_compact() || self.estimate.has_gaps;
         Lag {
             waiting,
             readable: self.buffered + redriven,
             waiting_bytes: self.log.estimated_bytes(waiting),
             oldest: heads.chain((redriven > 0).then_some(redriven_at)).min(),
-            inexact: self.estimate.estimated || (unfetched > 0 && (self.compacted || self.estimate.has_gaps)),
+            inexact: self.estimate.estimated || self.is_journal_unsafe || held_back > 0 || (unfetched > 0 && has_gaps),
             revision: self.revision,
-            ..Lag::default()
+            limit: self.limit(),
         }
+    }
+
+    fn limit(&self) -> BrokerLimit {
+        let is_unknown = self.config.is_hidden || self.partitions.iter().any(|it| it.committed < it.backdated_end);
+        self.room().map_or(if is_unknown { BrokerLimit::Unknown } else { BrokerLimit::None }, BrokerLimit::Room)
+    }
+
+    /// Kafka keeps the newest `retention.bytes` of each partition. This is how many more events the topic takes before
+    /// an unfinished one is not among those, if they are spread as the backlog is.
+    fn room(&self) -> Option<u32> {
+        let kept = self.config.retention_bytes? / (self.log.estimated_bytes(1) + self.framing_bytes).max(1);
+        let spans = || self.partitions.iter().map(|it| (it.uncommitted_end - it.committed).max(0).unsigned_abs());
+        let longest = spans().max().filter(|longest| *longest > 0)?;
+        let room = kept.saturating_sub(longest).saturating_mul(spans().sum()) / longest;
+        Some(u32::try_from(room).unwrap_or(u32::MAX))
     }
 
     /// `open` events have been handed over and are unfinished.
     pub fn estimate(&mut self, open: u64) -> BacklogEstimate {
-        let lag = self.lag();
-        self.estimate.backlog = lag.waiting + open;
-        self.estimate.oldest = lag.oldest.unwrap_or(if lag.waiting == 0 { clock::now() } else { self.estimate.oldest });
+        let waiting = self.lag().waiting;
+        let oldest = self.partitions.iter().filter_map(Partition::oldest).map(|oldest| oldest.stamp).min();
+        self.estimate.backlog = waiting + open;
+        self.estimate.oldest = oldest.unwrap_or(if waiting == 0 { clock::now() } else { self.estimate.oldest });
         self.estimate
     }
 }

@@ -11,16 +11,18 @@ use forebay_core::feed::DeadLetter;
 use forebay_core::repair::LetterKey;
 use forebay_core::time::Timestamp;
 use rdkafka::Message;
+use rdkafka::error::KafkaResult;
 use rdkafka::message::BorrowedMessage;
 use serde::{Deserialize, Serialize};
 
 use super::FeedNames;
 use super::offsets::OffsetSet;
-use crate::kafka::admin::NewTopicSpec;
+use crate::kafka::client::describe_error;
 use crate::kafka::cluster::Cluster;
+use crate::kafka::creation::{NewTopicSpec, prefer_records_of, prefer_segments_of};
 use crate::kafka::internal_topics::DEAD_LETTERS_PREFIX;
 use crate::kafka::options::RECORD_BYTES_MAX;
-use crate::kafka::settings::{RETENTION, is_name_character};
+use crate::kafka::settings::{RETENTION, TopicConfig, is_name_character};
 use crate::kafka::{ffi, record};
 use crate::{LetterPage, LetterQuery, PAGE_BYTES_MAX, Result};
 
@@ -66,13 +68,13 @@ fn topic_name(names: &FeedNames) -> String {
 pub(super) struct DeadLetterTopic {
     cluster: Arc<Cluster>,
     topic: String,
-    /// The topic is created for the first letter.
-    exists: bool,
+    /// Known while it is open. The topic is created for the first letter.
+    batch_bytes: Option<usize>,
 }
 
 impl DeadLetterTopic {
     pub fn new(cluster: Arc<Cluster>, names: &FeedNames) -> Self {
-        Self { cluster, topic: topic_name(names), exists: false }
+        Self { cluster, topic: topic_name(names), batch_bytes: None }
     }
 
     /// The offsets that the topic holds.
@@ -83,25 +85,36 @@ impl DeadLetterTopic {
         Ok(self.cluster.watermarks(&self.topic, 1).await?.pop().unwrap_or_default())
     }
 
-    /// Returns their offsets.
-    pub async fn append(&mut self, letters: &[&DeadLetter]) -> Result<OffsetSet> {
-        let mut offsets = OffsetSet::default();
+    pub fn watch_settings(&self) {
+        self.cluster.watch_own_topic(&self.topic);
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.batch_bytes.is_some()
+    }
+
+    /// Creates the topic if it is missing, and gives the size of the batches that it takes.
+    pub async fn open(&mut self) -> Result<usize> {
+        if let Some(batch_bytes) = self.batch_bytes {
+            return Ok(batch_bytes);
+        }
+        let required = [("cleanup.policy", "delete"), (RETENTION, "-1"), ("retention.bytes", "-1")];
+        let required = required.map(|(key, value)| (key, value.to_owned())).into();
+        // A record can be far larger than the compressed batch that its own topic took.
+        let preferred = vec![prefer_segments_of(128 * 1024 * 1024), prefer_records_of(RECORD_BYTES_MAX)];
+        self.cluster.ensure(&self.topic, &NewTopicSpec { partitions: 1, replicas: None, required, preferred }).await?;
+        let config = TopicConfig::new(self.cluster.check_own_topic(&self.topic).await?);
+        Ok(*self.batch_bytes.insert(config.batch_bytes_max()))
+    }
+
+    /// Gives each one's offset, or why it was not stored.
+    pub async fn append(&mut self, letters: &[&DeadLetter]) -> Result<Vec<Result<i64>>> {
         if letters.is_empty() {
-            return Ok(offsets);
+            return Ok(Vec::new());
         }
-        if !self.exists {
-            let config = [
-                ("cleanup.policy", "delete"),
-                (RETENTION, "-1"),
-                ("retention.bytes", "-1"),
-                ("segment.bytes", "134217728"),
-            ];
-            let mut config: Vec<_> = config.map(|(key, value)| (key, value.to_owned())).into();
-            // A record can be far larger than the compressed batch that its own topic took.
-            config.push(("max.message.bytes", RECORD_BYTES_MAX.to_string()));
-            self.cluster.ensure(&self.topic, &NewTopicSpec { partitions: 1, replicas: None, config }).await?;
-            self.exists = true;
-        }
+        let batch_bytes = self.open().await?;
+        // After a failure it is opened afresh, since it may have been deleted or changed.
+        self.batch_bytes = None;
         let records = letters.iter().map(|&DeadLetter { event, attempts, error, cause, status, failed_at }| {
             let (id, partition, published_at) = (event.id.clone(), event.partition, event.published_at);
             let header = LetterHeader {
@@ -119,10 +132,11 @@ impl DeadLetterTopic {
             record.partition = Some(0);
             record
         });
-        let write = self.cluster.events.write(&self.topic, records.collect());
-        let written = self.cluster.within("keep a dead letter", write).await?;
-        written.iter().for_each(|at| offsets.insert(at.offset..at.offset + 1));
-        Ok(offsets)
+        let (cluster, doing) = (&self.cluster, format!("write to {}", self.topic));
+        let reports = cluster.within(&doing, cluster.events.write(&self.topic, records.collect(), batch_bytes)).await?;
+        self.batch_bytes = reports.iter().all(KafkaResult::is_ok).then_some(batch_bytes);
+        let refusal = |error| cluster.unavailable(&doing, describe_error(&error));
+        Ok(reports.into_iter().map(|report| report.map(|at| at.offset).map_err(refusal)).collect())
     }
 
     /// The first letters among these offsets that the query takes.

@@ -1,22 +1,25 @@
 //! The background work of an attached feed: filling its [`FetchBuffer`], and committing its group's offsets.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use forebay_core::event::NewEvent;
 use parking_lot::Mutex;
 use rdkafka::consumer::Consumer;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Message, Offset};
 use tokio::sync::watch;
 
 use super::buffer::{FetchBuffer, memory_size};
 use super::group::Group;
 use crate::broker::{Lag, check_lease};
-use crate::kafka::admin::partition_list;
+use crate::kafka::assignment::{assign, unassign};
 use crate::kafka::client::describe_error;
+use crate::kafka::damage::is_damage;
 use crate::kafka::log::Log;
-use crate::kafka::{record, scan};
-use crate::{Error, Lease, Result};
+use crate::kafka::record;
+use crate::{Error, Lease, Result, clock};
 
 /// Records decoded between two checks of the buffer's room, and two yields to other tasks.
 const BURST_EVENTS: usize = 1000;
@@ -44,8 +47,11 @@ impl Fetcher {
     }
 
     pub async fn run(self: Arc<Self>) {
-        let Err(error) = self.fill().await;
-        self.update(|buffer| buffer.fail(error));
+        let filling = async {
+            let Err(error) = self.fill().await;
+            self.update(|buffer| buffer.fail(error));
+        };
+        tokio::join!(filling, self.preview_partitions());
     }
 
     async fn fill(&self) -> Result<std::convert::Infallible> {
@@ -61,7 +67,7 @@ impl Fetcher {
                     let info = infos.borrow_and_update().clone();
                     self.update(|buffer| buffer.observe(info.as_deref()));
                 }
-                _ = ticks.tick() => self.update(|buffer| buffer.revision += u64::from(!buffer.empty.offsets.is_empty())),
+                _ = ticks.tick() => self.update(FetchBuffer::tick),
             }
             if !self.buffer.lock().has_room() {
                 continue;
@@ -84,7 +90,7 @@ impl Fetcher {
                     bytes += memory_size(&event);
                     events.push((record.partition(), record.offset(), event));
                 }
-                Err(KafkaError::PartitionEOF(_)) => {}
+                Err(KafkaError::PartitionEOF(partition)) => self.buffer.lock().note_end(partition),
                 Err(other) => error = Some(other),
             }
             if error.is_some() || events.len() >= BURST_EVENTS || bytes >= BURST_BYTES {
@@ -94,8 +100,9 @@ impl Fetcher {
             }
         }
         self.log.sample(events.len() as u64, events.iter().map(|(_, _, event)| event.size()).sum());
+        let now = clock::now();
         self.update(|buffer| {
-            events.into_iter().for_each(|(partition, offset, event)| buffer.arrive(partition, offset, event))
+            events.into_iter().for_each(|(partition, offset, event)| buffer.arrive(partition, offset, event, now))
         });
         error
     }
@@ -119,16 +126,37 @@ impl Fetcher {
         if seeks.is_empty() {
             return Ok(());
         }
-        let reassign = self.group.call("assign partitions", move |consumer, topic| {
-            let assigned = consumer.assignment()?;
-            let moving = seeks.iter().filter(|(partition, _)| assigned.find_partition(topic, *partition).is_some());
-            consumer.incremental_unassign(&partition_list(
-                topic,
-                moving.map(|(partition, _)| (*partition, Offset::Invalid)),
-            )?)?;
-            scan::assign(consumer, topic, seeks)
+        self.group.call("assign partitions", move |consumer, topic| assign(consumer, topic, seeks)).await
+    }
+
+    /// The buffer can fill before the consumer has come to every partition, and the oldest event may be in any.
+    async fn preview_partitions(&self) {
+        tokio::time::sleep(TICK).await;
+        let (undated, incarnation) = (self.buffer.lock().undated(), self.incarnation);
+        let firsts = self.log.cluster.scan(&self.log.broker_name, undated, Vec::new(), move |firsts, record| {
+            let event = record::event(record, incarnation);
+            firsts.push((record.offset(), NewEvent::default().stored(event.id, event.partition, event.published_at)));
+            ControlFlow::Break(())
         });
-        reassign.await
+        let firsts = firsts.await.unwrap_or_default();
+        self.update(|buffer| firsts.into_iter().for_each(|(offset, event)| buffer.preview(offset, event)));
+    }
+
+    async fn pass_damage(&self) -> Result<()> {
+        self.pass_markers();
+        self.group.call("stop fetching", |consumer, topic| unassign(consumer, topic, |_| true)).await?;
+        let (log, positions) = (self.log.clone(), self.buffer.lock().positions());
+        let search = tokio::task::spawn_blocking(move || log.cluster.find_damage(&log.broker_name, positions));
+        let found = search.await.ok().and_then(KafkaResult::ok).unwrap_or_default();
+        if found.is_empty() {
+            // It was damaged on its way here.
+            tokio::time::sleep(TICK).await;
+        }
+        self.update(|buffer| {
+            found.into_iter().for_each(|(partition, damage)| buffer.pass_damage(partition, damage.ok()));
+            buffer.seek_all();
+        });
+        Ok(())
     }
 
     async fn recover(&self, error: KafkaError) -> Result<()> {
@@ -147,10 +175,7 @@ impl Fetcher {
             (KafkaError::MessageConsumptionFatal(_), _) | (_, Some(Code::TopicAuthorizationFailed)) => {
                 Err(self.log.cluster.unavailable(&format!("read {name}"), describe_error(&error)))
             }
-            (_, Some(Code::BadMessage | Code::BadCompression | Code::NotImplemented)) => {
-                tracing::warn!(topic = name, "a batch of records cannot be decoded: {}", describe_error(&error));
-                Ok(())
-            }
+            _ if is_damage(&error) => self.pass_damage().await,
             // librdkafka reconnects and retries by itself.
             _ => {
                 tracing::debug!(topic = name, "{error}");

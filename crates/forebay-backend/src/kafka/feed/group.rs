@@ -2,6 +2,7 @@
 //! decides, and they follow it for other tools to read.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use forebay_core::settings::Start;
 use rdkafka::consumer::{CommitMode, Consumer};
@@ -12,7 +13,7 @@ use tokio::sync::Notify;
 use super::FeedNames;
 use crate::Result;
 use crate::kafka::admin::{offsets_in, partition_list};
-use crate::kafka::client::{DropInBackground, PlainConsumer, REQUEST_TIMEOUT, SilentContext, with_retries};
+use crate::kafka::client::{DropInBackground, PlainConsumer, REQUEST_TIMEOUT, SilentContext, is_denial, with_retries};
 use crate::kafka::cluster::Cluster;
 use crate::kafka::ffi;
 use crate::kafka::log::TopicInfo;
@@ -21,6 +22,7 @@ use crate::kafka::log::TopicInfo;
 #[derive(Clone)]
 pub(super) struct Group {
     cluster: Arc<Cluster>,
+    name: String,
     topic: String,
     pub consumer: Arc<DropInBackground<PlainConsumer>>,
     /// Notified when the consumer's queue stops being empty.
@@ -37,7 +39,8 @@ impl Group {
             consumer.set_nonempty_callback(move || notify.notify_one());
             Ok(Arc::new(DropInBackground::new(consumer)))
         });
-        Ok(Self { consumer: consumer.await?, cluster: cluster.clone(), topic: names.topic.clone(), arrivals })
+        let FeedNames { group: name, topic } = names.clone();
+        Ok(Self { consumer: consumer.await?, cluster: cluster.clone(), name, topic, arrivals })
     }
 
     /// Runs a blocking call, which is given the consumer and the topic.
@@ -56,9 +59,14 @@ impl Group {
     /// the slower could commit an end past events that were published after the faster was done.
     pub async fn start(&self, info: &TopicInfo, start: Start) -> Result<Vec<i64>> {
         let partitions = info.metadata.partitions;
-        let committed = self.call("read a group's offsets", move |consumer, topic| {
+        let doing = format!("read the offsets of the group {}", self.name);
+        let committed = self.call(&doing, move |consumer, topic| {
             with_retries(|timeout| {
-                offsets_in(&consumer.committed_offsets(every_partition(topic, partitions)?, timeout)?)
+                let committed = consumer.committed_offsets(every_partition(topic, partitions)?, timeout);
+                // A group that we may not describe has no coordinator for us, so the request itself only times out.
+                let queued = std::iter::from_fn(|| consumer.poll(Duration::ZERO));
+                let mut denials = queued.filter_map(KafkaResult::err).filter(is_denial);
+                offsets_in(&committed.map_err(|error| denials.next().unwrap_or(error))?)
             })
         });
         let committed = committed.await?;
@@ -76,7 +84,7 @@ impl Group {
     }
 
     pub async fn commit(&self, offsets: Vec<(i32, i64)>) -> Result<()> {
-        self.call("commit a group's offsets", move |consumer, topic| {
+        self.call(&format!("commit the offsets of the group {}", self.name), move |consumer, topic| {
             let list =
                 partition_list(topic, offsets.iter().map(|&(partition, offset)| (partition, Offset::Offset(offset))))?;
             with_retries(|_| consumer.commit(&list, CommitMode::Sync))

@@ -17,8 +17,8 @@ use serde::Serialize;
 
 use super::FeedNames;
 use super::progress::{Delta, Progress};
-use crate::kafka::admin::NewTopicSpec;
 use crate::kafka::cluster::Cluster;
+use crate::kafka::creation::NewTopicSpec;
 use crate::kafka::internal_topics::STATE_TOPIC;
 use crate::kafka::writer::Outgoing;
 use crate::{Error, Lease, Result, broker};
@@ -92,6 +92,7 @@ impl Journal {
             let why = format!("it needs {PARTITIONS} partitions, and has {}", metadata.partitions);
             return Err(cluster.unavailable(&format!("keep Forebay's state in {STATE_TOPIC}"), why));
         }
+        cluster.check_own_topic(STATE_TOPIC).await?;
         let mut journal = Self {
             cluster,
             lease,
@@ -137,6 +138,17 @@ impl Journal {
         let unreadable =
             |why| Error::Store(format!("the state under {} in {STATE_TOPIC} is unreadable: {why}", self.prefix));
         replay(&self.inherited).map_err(unreadable)
+    }
+
+    /// Whether what was inherited may not be all that was written.
+    pub async fn may_have_lost_records(&self) -> Result<bool> {
+        if self.inherited.is_empty() && self.cluster.has_unsafe_settings(STATE_TOPIC) {
+            let watermarks = self.cluster.watermarks(STATE_TOPIC, PARTITIONS as i32).await?;
+            if watermarks.get(self.partition as usize).is_some_and(|watermarks| watermarks.start > 0) {
+                return Ok(true);
+            }
+        }
+        Ok(self.cluster.has_damage(STATE_TOPIC, self.partition))
     }
 
     pub async fn erase_inherited(&mut self) -> Result<()> {
@@ -199,7 +211,7 @@ impl Journal {
         self.check_lease()?;
         let written = self
             .cluster
-            .within("save a subscription's place", self.cluster.records.write(STATE_TOPIC, records))
+            .within("save a subscription's place in forebay.state", self.cluster.records.write(STATE_TOPIC, records))
             .await?;
         self.check_lease().map(|()| written.last().map_or(0, |last| last.offset))
     }

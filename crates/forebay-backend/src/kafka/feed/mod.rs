@@ -1,11 +1,13 @@
 //! One subscription on one topic.
 
+mod arrivals;
 mod buffer;
 mod dead_letters;
 mod fetcher;
 mod group;
 mod journal;
 mod offsets;
+mod partition;
 mod progress;
 mod seek;
 mod source;
@@ -62,9 +64,12 @@ pub(super) async fn attach(log: Arc<Log>, spec: FeedSpec) -> Result<AttachedSour
         }
     };
     progress.reconcile(&log.name, &info);
+    progress.estimate.estimated |= journal.may_have_lost_records().await?;
+    progress.arrivals.note(log.measured_at(), &info.ends);
     let letters = DeadLetterTopic::new(log.cluster.clone(), &names);
     if !progress.dead.is_empty() || !progress.redriven.is_empty() {
         progress.lose_letters(&log.name, letters.watermarks().await?);
+        letters.watch_settings();
     }
     journal.snapshot(&progress).await?;
     journal.erase_inherited().await?;

@@ -9,6 +9,7 @@ use forebay_core::repair::Repair;
 use forebay_core::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::arrivals::Arrivals;
 use super::offsets::OffsetSet;
 use super::tries::TriesByOffset;
 use crate::broker::Totals;
@@ -23,7 +24,7 @@ pub(super) const DEAD_LETTERS: i32 = -1;
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct BacklogEstimate {
     pub backlog: u64,
-    /// When the first unread event was published; without one, when that was so.
+    /// The timestamp of the first unread event; without one, when that was so.
     pub oldest: Timestamp,
     /// Some offsets were seen to hold no event, so a count of offsets is only a bound.
     pub has_gaps: bool,
@@ -49,6 +50,8 @@ pub(super) struct Progress {
     pub totals: Totals,
     #[serde(rename = "outlook")]
     pub estimate: BacklogEstimate,
+    #[serde(default, skip_serializing_if = "Arrivals::is_empty")]
+    pub arrivals: Arrivals,
 }
 
 /// What one settlement changes.
@@ -65,6 +68,8 @@ pub(super) struct Delta {
     pub losses: Option<Losses>,
     #[serde(rename = "outlook")]
     pub estimate: BacklogEstimate,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arrivals: Option<Arrivals>,
 }
 
 impl Progress {
@@ -72,6 +77,7 @@ impl Progress {
     pub fn begin(&mut self, incarnation: u32, offsets: &[i64]) {
         if std::mem::replace(&mut self.incarnation, incarnation) != incarnation {
             self.began.clear();
+            self.arrivals = Arrivals::default();
         }
         self.finished.clear();
         self.tries.keep_only(DEAD_LETTERS);
@@ -90,6 +96,9 @@ impl Progress {
         (self.totals.tally, self.estimate) = (delta.tally, delta.estimate);
         if let Some(losses) = delta.losses {
             self.totals.losses = losses;
+        }
+        if let Some(arrivals) = delta.arrivals {
+            self.arrivals = arrivals;
         }
     }
 

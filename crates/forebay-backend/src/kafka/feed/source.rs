@@ -35,6 +35,8 @@ const UNACKED_MAX: u64 = 1_000_000;
 const REDRIVEN_BATCH: usize = 5000;
 /// How far the backlog may be from what the journal says of it before an idle settlement corrects that.
 const ESTIMATE_EVERY: Duration = Duration::from_secs(2);
+/// How long attaching waits to learn the age of the backlog, so that the first status has it.
+const FIRST_FETCH_WAIT: Duration = Duration::from_secs(1);
 
 fn handle(partition: i32, offset: i64) -> Handle {
     let mut handle = Handle::default();
@@ -56,6 +58,8 @@ pub(super) struct KafkaSource {
     /// Redriven letters not yet handed over: those still to read, and those read.
     to_redrive: OffsetSet,
     redriving: VecDeque<(i64, DeadLetter)>,
+    /// The offsets of the letters that the next settlement counts.
+    kept: OffsetSet,
     /// Events handed over and unfinished.
     open: u64,
     saved_at: Instant,
@@ -80,6 +84,7 @@ impl KafkaSource {
         let mut source = Self {
             to_redrive: progress.redriven.clone(),
             redriving: VecDeque::new(),
+            kept: OffsetSet::default(),
             open: 0,
             saved_at: Instant::now(),
             committing: tokio::spawn(keep_committing(group, to_commit, lease)),
@@ -93,6 +98,9 @@ impl KafkaSource {
         };
         // Counts what was deleted while the feed had no owner.
         source.save(&[], Vec::new(), true).await?;
+        let mut news = lag.clone();
+        let fetched = news.wait_for(|lag| lag.waiting == 0 || lag.oldest.is_some());
+        let _ = tokio::time::timeout(FIRST_FETCH_WAIT, fetched).await;
         Ok(AttachedSource { source: Box::new(source), lag, unacked_max: UNACKED_MAX })
     }
 
@@ -100,12 +108,14 @@ impl KafkaSource {
         self.journal.check()?;
         let leaving = settlements.iter().filter(|settlement| !matches!(settlement, BrokerChange::Tried { .. })).count();
         self.open = self.open.saturating_sub(leaving as u64);
-        let (empty, estimate, failure) = {
+        let (empty, estimate, arrivals, failure) = {
             let mut buffer = self.fetcher.buffer.lock();
-            (std::mem::take(&mut buffer.empty), buffer.estimate(self.open), buffer.failure.clone())
+            let arrivals = buffer.take_arrivals(save_backlog);
+            (std::mem::take(&mut buffer.empty), buffer.estimate(self.open), arrivals, buffer.failure.clone())
         };
         let backlog_changed = (save_backlog || failure.is_some()) && estimate.backlog != self.progress.estimate.backlog;
-        if !settlements.is_empty() || !losses.is_empty() || !empty.offsets.is_empty() || backlog_changed {
+        let has_news = backlog_changed || arrivals.is_some() || !empty.offsets.is_empty();
+        if !settlements.is_empty() || !losses.is_empty() || has_news {
             let has_losses = !losses.is_empty() || !empty.losses.is_empty();
             let mut totals = Totals { tally: self.progress.totals.tally, ..Totals::default() };
             if has_losses {
@@ -114,14 +124,13 @@ impl KafkaSource {
             totals.settle(settlements, losses);
             empty.losses.into_iter().for_each(|loss| totals.lose(loss));
             let (tally, losses) = (totals.tally, has_losses.then_some(totals.losses));
-            let delta = Delta { finished: empty.offsets, tally, losses, estimate, ..Delta::default() };
+            let delta = Delta { finished: empty.offsets, tally, losses, estimate, arrivals, ..Delta::default() };
             self.save_delta(delta, settlements).await?;
         }
         failure.map_or(Ok(()), Err)
     }
 
     async fn save_delta(&mut self, mut delta: Delta, settlements: &[BrokerChange]) -> Result<()> {
-        let mut new_letters = Vec::new();
         for settlement in settlements {
             let (BrokerChange::Tried { handle, .. }
             | BrokerChange::Finished { handle, .. }
@@ -131,11 +140,8 @@ impl KafkaSource {
                 BrokerChange::Tried { tries, .. } => delta.tried.push((partition, offset, tries.clone())),
                 _ => delta.finished.entry(partition).or_default().insert(offset..offset + 1),
             }
-            if let BrokerChange::Dead { letter, .. } = settlement {
-                new_letters.push(letter);
-            }
         }
-        delta.dead_lettered = self.letters.append(&new_letters).await?;
+        delta.dead_lettered = std::mem::take(&mut self.kept);
         let spent_letters = delta.finished.get(&DEAD_LETTERS).map(OffsetSet::span);
         self.journal.advance(&mut self.progress, delta).await?;
         self.announce_saved();
@@ -149,6 +155,7 @@ impl KafkaSource {
         self.saved_at = Instant::now();
         let commits = self.progress.commits();
         if *self.commits.borrow() != commits {
+            self.fetcher.update(|buffer| buffer.note_commits(&commits));
             self.commits.send_replace(commits);
         }
     }
@@ -173,7 +180,22 @@ impl KafkaSource {
     /// Until a snapshot names them, these records count for nothing.
     async fn append_copies(&mut self, events: &[Arc<Event>]) -> Result<OffsetSet> {
         let letters: Vec<_> = events.iter().map(as_letter).collect();
-        self.letters.append(&letters.iter().collect::<Vec<_>>()).await
+        let mut offsets = OffsetSet::default();
+        for offset in self.letters.append(&letters.iter().collect::<Vec<_>>()).await? {
+            offset.map(|offset| offsets.insert(offset..offset + 1))?;
+        }
+        Ok(offsets)
+    }
+
+    /// A topic that was made again would give new letters the offsets of those that it has lost.
+    async fn check_letters(&self) -> Result<()> {
+        let end = self.progress.dead.span().end.max(self.progress.redriven.span().end);
+        if end > 0 && self.letters.watermarks().await?.end < end { Err(self.letters_deleted()) } else { Ok(()) }
+    }
+
+    /// The next attachment counts them as lost.
+    fn letters_deleted(&self) -> Error {
+        Error::Unavailable(format!("dead letters of {} were deleted at Kafka", self.log.name))
     }
 
     async fn move_to(&mut self, to: SeekTo, is_back: bool) -> Result<()> {
@@ -185,7 +207,7 @@ impl KafkaSource {
         if is_back {
             self.progress.seek_back(&offsets);
         } else {
-            self.progress.seek(&to, &offsets, info.config.compacted);
+            self.progress.seek(&to, &offsets, info.config.may_compact());
         }
         self.journal.snapshot(&self.progress).await?;
         self.announce_saved();
@@ -201,8 +223,7 @@ impl KafkaSource {
                 page.letters.into_iter().map(|stored| (stored.key.0.cast_signed(), stored.letter)).collect();
             let end = self.redriving.back().map_or(i64::MAX, |(offset, _)| offset + 1);
             if self.to_redrive.remove(0..end) != self.redriving.len() as u64 {
-                // The next attachment counts them as lost.
-                return Err(Error::Unavailable(format!("dead letters of {} were deleted at Kafka", self.log.name)));
+                return Err(self.letters_deleted());
             }
         }
         Ok(())
@@ -216,6 +237,30 @@ impl KafkaSource {
 
 #[async_trait]
 impl Source for KafkaSource {
+    /// Until the journal names them, these records count for nothing.
+    async fn keep_letters(&mut self, letters: &[&DeadLetter]) -> Result<Vec<(usize, Error)>> {
+        self.journal.check()?;
+        let was_open = self.letters.is_open();
+        let appended = match self.letters.open().await {
+            Ok(_) => {
+                if !was_open {
+                    self.check_letters().await?;
+                }
+                self.letters.append(letters).await
+            }
+            Err(error) => Err(error),
+        };
+        let mut refused = Vec::new();
+        for (index, offset) in appended.unwrap_or_else(|error| vec![Err(error); letters.len()]).into_iter().enumerate()
+        {
+            match offset {
+                Ok(offset) => self.kept.insert(offset..offset + 1),
+                Err(error) => refused.push((index, error)),
+            }
+        }
+        Ok(refused)
+    }
+
     async fn settle(&mut self, settlements: Vec<BrokerChange>, losses: Vec<Loss>) -> Result<()> {
         self.save(&settlements, losses, self.saved_at.elapsed() > ESTIMATE_EVERY).await
     }

@@ -1,6 +1,7 @@
 //! A topic at the broker, as last measured.
 
 mod browse;
+mod conditions;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,8 +9,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use forebay_core::time::Timestamp;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use self::conditions::Reported;
 use crate::kafka::cluster::Cluster;
 use crate::kafka::ffi::TopicMetadata;
 use crate::kafka::record::RecordAddress;
@@ -24,8 +27,12 @@ const CONFIG_EVERY: u64 = 10;
 pub(super) struct TopicInfo {
     pub metadata: TopicMetadata,
     pub config: TopicConfig,
-    /// For each partition, from its low watermark to its high one.
+    /// For each partition, the offsets that can be read.
     pub watermarks: Vec<Range<i64>>,
+    /// Where each ends, with what an open transaction holds back.
+    pub ends: Vec<i64>,
+    /// Since when each has been held back at its present offset.
+    pub held_since: Vec<Option<Timestamp>>,
     pub last_published_at: Option<Timestamp>,
 }
 
@@ -56,12 +63,20 @@ pub(super) struct Log {
     measuring: tokio::sync::Mutex<()>,
     /// Of a body, as a moving mean: Kafka tells clients no sizes.
     typical_size: AtomicU64,
+    /// When `latest` was last found to hold.
+    measured_at: Mutex<Timestamp>,
+    reported: Mutex<Reported>,
 }
 
 impl Log {
     pub fn new(cluster: Arc<Cluster>, name: &str, broker_name: &str) -> Self {
         let (name, broker_name, latest) = (name.to_owned(), broker_name.to_owned(), watch::Sender::new(None));
-        Self { cluster, name, broker_name, latest, measuring: Default::default(), typical_size: AtomicU64::new(0) }
+        let (measuring, typical_size, measured_at, reported) = Default::default();
+        Self { cluster, name, broker_name, latest, measuring, typical_size, measured_at, reported }
+    }
+
+    pub fn measured_at(&self) -> Timestamp {
+        *self.measured_at.lock()
     }
 
     pub fn missing(&self) -> Error {
@@ -115,21 +130,32 @@ impl Log {
             }
         };
         let last = last.filter(|last| last.metadata.incarnation == metadata.incarnation);
+        // First, so that it is past the watermarks only where a transaction is open.
+        let ends = self.cluster.uncommitted_ends(&self.broker_name, metadata.partitions).await?;
         let watermarks = self.cluster.watermarks(&self.broker_name, metadata.partitions).await?;
+        let measured_at = clock::now();
         if last.as_ref().is_some_and(|last| last.watermarks != watermarks) {
             self.check_incarnation(metadata.incarnation).await?;
         }
         let config = match &last {
             Some(last) if !fresh_config => last.config,
-            _ => TopicConfig::new(&self.cluster.config(&self.broker_name).await?),
+            _ => TopicConfig::new(self.cluster.config(&self.broker_name).await?),
         };
-        let mut info = TopicInfo { metadata, config, watermarks, last_published_at: None };
+        let ends: Vec<i64> = ends.iter().zip(&watermarks).map(|(end, it)| end.unwrap_or(0).max(it.end)).collect();
+        let held_since = watermarks.iter().zip(&ends).enumerate().map(|(partition, (readable, end))| {
+            let same =
+                last.as_ref().filter(|last| last.watermarks.get(partition).is_some_and(|it| it.end == readable.end));
+            (readable.end < *end).then(|| same.and_then(|last| last.held_since[partition]).unwrap_or(measured_at))
+        });
+        let held_since = held_since.collect();
+        let mut info = TopicInfo { metadata, config, watermarks, ends, held_since, last_published_at: None };
         info.last_published_at = match last {
             Some(last) if info.published() > last.published() => Some(clock::now()),
             Some(last) => last.last_published_at,
             None => self.read_last_time(&info).await,
         };
         let info = Some(Arc::new(info));
+        *self.measured_at.lock() = measured_at;
         self.latest.send_if_modified(|latest| std::mem::replace(latest, info.clone()) != info);
         info.ok_or_else(|| self.missing())
     }

@@ -14,20 +14,24 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use rdkafka::Message;
-use rdkafka::error::KafkaError;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use tokio::sync::{Mutex, watch};
 
 use self::lease::KafkaLease;
 use self::table::{ClaimRecord, ClaimStatus, OwnerRecord, OwnersTable};
-use super::admin::NewTopicSpec;
-use super::client::PlainConsumer;
+use super::assignment::assign;
+use super::client::{PlainConsumer, describe_error};
 use super::cluster::Cluster;
+use super::creation::NewTopicSpec;
+use super::damage::is_damage;
 use super::internal_topics::OWNERS_TOPIC;
 use super::writer::Outgoing;
 use crate::{Claim, Coordinator, Peer, Result};
 
 /// Of a record that is written only to be read back.
 const BARRIER_KEY: &str = "1/barrier";
+const READING: &str = "read forebay.owners";
+const WRITING: &str = "write to forebay.owners";
 
 pub(super) struct KafkaCoordinator {
     cluster: Arc<Cluster>,
@@ -58,14 +62,15 @@ impl KafkaCoordinator {
         if let Some((_, table)) = following.as_ref().filter(|(incarnation, _)| *incarnation == metadata.incarnation) {
             return Ok(table.clone());
         }
-        let consumer = self.cluster.call("read the owners", |cluster| cluster.reader(OWNERS_TOPIC, [(0, 0)])).await?;
-        let ((sender, table), closed) = (watch::channel(OwnersTable::default()), self.cluster.closed.clone());
+        self.cluster.check_own_topic(OWNERS_TOPIC).await?;
+        let consumer = self.cluster.call(READING, |cluster| cluster.reader(OWNERS_TOPIC, [(0, 0)])).await?;
+        let ((sender, table), cluster) = (watch::channel(OwnersTable::default()), self.cluster.clone());
         let reader = std::thread::Builder::new().name("kafka-owners".into()).spawn(move || {
-            while !sender.is_closed() && !closed.is_cancelled() {
-                follow(&consumer, &sender);
+            while !sender.is_closed() && !cluster.closed.is_cancelled() {
+                follow(&cluster, &consumer, &sender);
             }
         });
-        reader.map_err(|error| self.cluster.unavailable("read the owners", error))?;
+        reader.map_err(|error| self.cluster.unavailable(READING, error))?;
         Ok(following.insert((metadata.incarnation, table)).1.clone())
     }
 
@@ -73,7 +78,7 @@ impl KafkaCoordinator {
     async fn append(&self, records: Vec<(String, Option<OwnerRecord>)>) -> Result<i64> {
         let encode = |record: OwnerRecord| serde_json::to_vec(&record).unwrap_or_default();
         let records = records.into_iter().map(|(key, record)| Outgoing::keyed(0, key, record.map(encode))).collect();
-        let written = self.cluster.within("record an owner", self.cluster.records.write(OWNERS_TOPIC, records)).await;
+        let written = self.cluster.within(WRITING, self.cluster.records.write(OWNERS_TOPIC, records)).await;
         Ok(written.inspect_err(|_| self.needs_check.store(true, Relaxed))?.last().map_or(0, |last| last.offset))
     }
 
@@ -92,7 +97,11 @@ impl KafkaCoordinator {
             let table = table.wait_for(|table| table.position > offset).await.ok().filter(|_| offset >= before);
             table.map(|table| inspect(&table, offset)).ok_or(KafkaError::Canceled)
         };
-        self.cluster.within("read the owners", read).await.inspect_err(|_| self.needs_check.store(true, Relaxed))
+        self.cluster.within(READING, read).await.map_err(|error| {
+            self.needs_check.store(true, Relaxed);
+            let failure = table.borrow().failure.as_ref().map(describe_error);
+            failure.map_or(error, |why| self.cluster.unavailable(READING, why))
+        })
     }
 
     /// Remembers which incarnation of a topic Forebay created, or that there is none.
@@ -114,11 +123,27 @@ fn created_key(topic: &str) -> String {
     format!("1/created/{topic}")
 }
 
-fn follow(consumer: &PlainConsumer, table: &watch::Sender<OwnersTable>) {
-    if let Some(Ok(record)) = consumer.poll(Duration::from_millis(250)) {
-        let key = String::from_utf8_lossy(record.key().unwrap_or_default());
-        let at = record.timestamp().to_millis().unwrap_or_else(|| crate::clock::now().as_millis());
-        table.send_modify(|table| table.apply(&key, record.payload(), record.offset(), at));
+fn follow(cluster: &Cluster, consumer: &PlainConsumer, table: &watch::Sender<OwnersTable>) {
+    match consumer.poll(Duration::from_millis(250)) {
+        Some(Ok(record)) => {
+            let key = String::from_utf8_lossy(record.key().unwrap_or_default());
+            let at = record.timestamp().to_millis().unwrap_or_else(|| crate::clock::now().as_millis());
+            table.send_modify(|table| table.apply(&key, record.payload(), record.offset(), at));
+        }
+        Some(Err(error)) if is_damage(&error) => {
+            let mut position = table.borrow().position;
+            for (_, damage) in cluster.find_damage(OWNERS_TOPIC, [(0, position)]).unwrap_or_default() {
+                let Ok(damage) = damage else { continue };
+                cluster.note_damage(OWNERS_TOPIC, &damage);
+                position = damage.offsets.end;
+            }
+            table.send_modify(|table| (table.position, table.failure) = (position, Some(error)));
+            let _ = assign(consumer, OWNERS_TOPIC, [(0, position)]);
+        }
+        Some(Err(error)) if error.rdkafka_error_code() == Some(RDKafkaErrorCode::TopicAuthorizationFailed) => {
+            table.send_modify(|table| table.failure = Some(error));
+        }
+        _ => {}
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use rdkafka::error::KafkaError;
 use serde::{Deserialize, Serialize};
 
 use crate::Peer;
@@ -63,11 +64,13 @@ pub(super) struct OwnersTable {
     pub position: i64,
     /// The broker's clock when it stored that record. Servers' own clocks play no part.
     millis: i64,
+    /// Why nothing has been read since.
+    pub failure: Option<KafkaError>,
 }
 
 impl OwnersTable {
     pub fn apply(&mut self, key: &str, value: Option<&[u8]>, offset: i64, millis: i64) {
-        (self.position, self.millis) = (offset + 1, millis);
+        (self.position, self.millis, self.failure) = (offset + 1, millis, None);
         match value.and_then(|value| serde_json::from_slice(value).ok()) {
             Some(record) => self.records.insert(key.to_owned(), StoredRecord { record, offset, millis }),
             None => self.records.remove(key),

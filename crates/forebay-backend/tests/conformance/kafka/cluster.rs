@@ -12,9 +12,9 @@ use forebay_core::settings::{BackendSettings, Secret, Start};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::native::Native;
+use super::native::{Native, change_acl};
 use crate::reader::{Reader, numbers};
-use crate::rig::{KAFKA, Rig, numbered, own, publish, topic_spec, until, variable};
+use crate::rig::{KAFKA, Rig, kafka_user, numbered, own, publish, topic_spec, until, variable};
 
 async fn round_trip(rig: &Rig, backend: &dyn Backend) {
     let spec = topic_spec(&["partitions"], |it| it.partitions = 1);
@@ -89,6 +89,46 @@ async fn of_servers_that_claim_at_once_exactly_one_wins() {
         let claims = join_all(claims).await;
         assert_eq!(claims.iter().filter(|claim| matches!(claim.as_ref().unwrap(), Claim::Owned(_))).count(), 1);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_restarted_server_takes_its_own_lease_back_at_once_and_no_other_server_can() {
+    let rig = Rig::new(&KAFKA).await;
+    let start = || {
+        let settings = BackendSettings::new(BackendKind::Kafka, Secret::new(rig.url()));
+        let (scratch, server_id) = (rig.folder.path().into(), rig.name.clone());
+        forebay_backend::connect(BrokerSpec { name: "b".into(), settings, scratch, server_id }).unwrap()
+    };
+    let claim = async |server: &dyn Backend| server.coordinator().unwrap().claim(&rig.name, "http://127.0.0.1:1").await;
+    // The first run goes on renewing, so its lease cannot simply have run out.
+    let (first_run, second_run) = (start(), start());
+    let old = own(&*first_run, &rig.name, "http://127.0.0.1:1").await;
+    old.save_control(Some("paused".into())).await.unwrap();
+    assert!(matches!(claim(&*rig.backend).await, Ok(Claim::Held(_))));
+    assert!(matches!(claim(&*first_run).await, Ok(Claim::Held(_))), "a run does not take a lease from itself");
+
+    let Ok(Claim::Owned(new)) = claim(&*second_run).await else { panic!("the lease was not taken back") };
+    assert!(old.is_valid() && new.epoch() > old.epoch());
+    assert_eq!(new.control().as_deref(), Some("paused"));
+    first_run.close().await;
+    assert!(matches!(claim(&*rig.backend).await, Ok(Claim::Held(_))));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_right_that_is_missing_on_the_owners_is_named_and_works_once_it_is_given() {
+    let rig = Rig::new(&KAFKA).await;
+    own(&*rig.backend, &rig.subscription("first"), "http://127.0.0.1:1").await;
+    let guest = rig.connect(&variable("KAFKA_SASL_URL"), &kafka_user("guest"));
+    for (doing, right) in [("describe", "Describe"), ("write to", "Write"), ("read", "Read")] {
+        let words = format!("{doing} forebay.owners: TopicAuthorizationFailed");
+        until(&words, async || {
+            let refusal = guest.coordinator().unwrap().claim(&rig.name, "http://127.0.0.1:1").await.err().unwrap();
+            refusal.to_string().contains(&words).then_some(())
+        })
+        .await;
+        change_acl(["allow", "guest", "topic", "forebay.owners", right]).await;
+    }
+    own(&*guest, &rig.name, "http://127.0.0.1:1").await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

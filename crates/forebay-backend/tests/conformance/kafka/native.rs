@@ -2,14 +2,20 @@
 
 use std::time::Duration;
 
-use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::admin::{AdminClient, AdminOptions, AlterConfig, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::message::OwnedMessage;
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
-use crate::rig::{PATIENCE, Rig, until};
+use crate::rig::{PATIENCE, Rig, until, variable};
+
+/// Runs `allow`, `deny` or `forget` of `$BROKER_CONTROL`.
+pub async fn change_acl(arguments: [&str; 5]) {
+    let status = tokio::process::Command::new(variable("BROKER_CONTROL")).args(arguments).status().await;
+    assert!(status.unwrap().success(), "{arguments:?} failed");
+}
 
 pub struct Native {
     config: ClientConfig,
@@ -22,6 +28,11 @@ impl Native {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", rig.url().trim_start_matches("kafka://"));
         Self { admin: config.create().unwrap(), config, topic: rig.name.clone() }
+    }
+
+    /// The same, for another topic.
+    pub fn on(self, topic: &str) -> Self {
+        Self { topic: topic.into(), ..self }
     }
 
     pub fn producer(&self, options: &[(&str, &str)]) -> FutureProducer {
@@ -70,6 +81,14 @@ impl Native {
 
     pub async fn trim(&self, before: i64) {
         self.admin.delete_records(&self.at(0, Offset::Offset(before)), &AdminOptions::new()).await.unwrap();
+    }
+
+    /// Resets all the others.
+    pub async fn configure(&self, config: &[(&str, &str)]) {
+        let request =
+            AlterConfig { specifier: ResourceSpecifier::Topic(&self.topic), entries: config.iter().copied().collect() };
+        self.admin.alter_configs([&request], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+        until("the new settings", async || (self.setting(config[0].0).await == config[0].1).then_some(())).await;
     }
 
     pub async fn setting(&self, key: &str) -> String {
