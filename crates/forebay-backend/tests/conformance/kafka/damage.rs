@@ -63,7 +63,8 @@ async fn is_counted_and_passed(compression: &str, offsets: &[i64], at: fn(usize)
 
     let tally = Tally { acked: whole.len() as u64, lost: lost.len() as u64, ..Tally::default() };
     assert_eq!(rig.reader(&topic, "a").await.status.tally, tally);
-    let is_named = |condition: &_| matches!(condition, TopicCondition::Damaged { last, .. } if lost.last() == Some(last));
+    let is_named =
+        |condition: &_| matches!(condition, TopicCondition::Damaged { last, .. } if lost.last() == Some(last));
     assert!(topic.state().conditions.iter().any(is_named), "{:?}", topic.state());
     let page = topic.browse(Browse::FromStart, 100).await.unwrap();
     assert_eq!(page.items.iter().map(|event| number(event)).collect::<Vec<_>>(), whole);

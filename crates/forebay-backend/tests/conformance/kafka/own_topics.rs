@@ -111,7 +111,8 @@ async fn a_letter_that_is_too_large_for_its_topic_stays_unfinished_while_the_res
     reader.change([held[0].dead_letter(1, "500")]).await;
     dead_letter_topic(&rig).configure(&[("max.message.bytes", "1000000"), ("retention.ms", "-1")]).await;
 
-    let changes = vec![held[3].dead_letter(1, "500"), held[1].finish(Disposition::Acked), held[2].dead_letter(1, "500")];
+    let changes =
+        vec![held[3].dead_letter(1, "500"), held[1].finish(Disposition::Acked), held[2].dead_letter(1, "500")];
     let spent_rows = [3, 2].map(|index| Row { lane: Lane::SPENT, ..held[index].row.clone() }).into();
     let response = reader.exchange(Request { changes, spent_rows, ..Request::default() }).await.unwrap();
     let refused = response.refused_letters.unwrap();
