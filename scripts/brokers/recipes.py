@@ -1,6 +1,7 @@
 """How each broker is set up. A recipe describes its servers under `root` and returns what to export."""
 
 import base64
+import json
 import os
 import uuid
 from collections.abc import Callable
@@ -23,6 +24,32 @@ def redis(root: Path) -> dict[str, str]:
     return {"REDIS_URL": f"redis://{HOST}:{port}", "PATH": f"{program.parent}:{os.environ['PATH']}"}
 
 
+def rabbitmq_definitions() -> dict[str, object]:
+    """Users with the manual's least rights, or fewer, and policies that apply to a queue by the end of its name."""
+    ours, topics, default = r"forebay\.", "t[0-9a-f]{12}", r"amq\.default$"
+    rights = {
+        "guest": ([""], [""], [""]),
+        "least": ([ours, topics], [ours, topics, default], [ours, topics]),
+        "reader": ([ours], [ours, default], [ours, topics]),
+        "no-read": ([ours, topics], [ours, topics, default], [ours]),
+        "no-default": ([ours, topics], [ours, topics], [ours, topics]),
+    }
+    policies = {"limited": {"delivery-limit": 2}, "bounded": {"max-length": 50, "overflow": "reject-publish"}}
+    return {
+        "vhosts": [{"name": "/"}],
+        "users": [{"name": user, "password": "guest", "tags": []} for user in rights],
+        "permissions": [
+            {"user": user, "vhost": "/"}
+            | {kind: f"^({'|'.join(names)})" for kind, names in zip(("configure", "write", "read"), each, strict=True)}
+            for user, each in rights.items()
+        ],
+        "policies": [
+            {"vhost": "/", "name": name, "pattern": f"^{topics}-{name}$", "apply-to": "queues", "definition": policy}
+            for name, policy in policies.items()
+        ],
+    }
+
+
 def rabbitmq(root: Path) -> dict[str, str]:
     program, epmd_program = install.rabbitmq_programs()
     port, epmd_port, peer_port = next(PORTS), next(PORTS), next(PORTS)
@@ -38,7 +65,9 @@ ssl_options.certfile = {public}
 ssl_options.keyfile = {key}
 ssl_options.verify = verify_peer
 ssl_options.fail_if_no_peer_cert = true
+load_definitions = {directory}/definitions.json
 """
+    (directory / "definitions.json").write_text(json.dumps(rabbitmq_definitions()))
     (directory / "rabbitmq.conf").write_text(settings)
     (directory / "plugins").write_text("[].\n")
     (directory / "env.conf").touch()
@@ -61,6 +90,7 @@ ssl_options.fail_if_no_peer_cert = true
     Server(str(directory), "amqp", port, [program], environment).save()
     return {
         "AMQP_URL": f"amqp://guest:guest@{HOST}:{port}/%2f",
+        "AMQP_LEAST_URL": f"amqp://least:guest@{HOST}:{port}/%2f",
         "AMQP_TLS_URL": f"amqps://guest:guest@{HOST}:{tls_port}/%2f",
         "AMQP_TLS_CA": str(authority),
         "AMQP_TLS_CERT": str(public),

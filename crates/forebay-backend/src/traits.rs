@@ -31,6 +31,11 @@ pub trait Backend: Send + Sync {
         None
     }
 
+    /// Which of its limits keeps events from their consumers now. It never waits.
+    fn limit_reached(&self) -> Option<Hazard> {
+        None
+    }
+
     /// Each subscription's backlog here as last stored, whichever server runs it. Only a shared back end with
     /// blocking bounds is asked.
     async fn backlogs(&self, subscriptions: &[&str]) -> Result<Vec<Size>> {

@@ -109,6 +109,7 @@ const RABBITMQ_OPTIONS: &[BackendOption] = &[
     BackendOption::path("tls_cert", "A PEM file of the client's certificate."),
     BackendOption::path("tls_key", "A PEM file of the client's private key."),
     BackendOption::text("consumer_timeout", "The broker's setting of that name, if it is not `\"30m\"`."),
+    BackendOption::text("max_unacked", "The most messages that a subscription holds of one queue. By default 1000000."),
 ];
 
 /// The usual ones. Any other dotted name goes to librdkafka too, which refuses what it does not know.

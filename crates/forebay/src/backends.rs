@@ -71,6 +71,7 @@ impl Backends {
                 .or_else(|| connected.store_problem.clone())
                 .or_else(|| connected.claim_problem.clone()),
             hazard: connected.backend.hazard(),
+            limit_reached: connected.backend.limit_reached(),
         };
         self.0.read().iter().map(view).collect()
     }

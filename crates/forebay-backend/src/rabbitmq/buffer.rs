@@ -1,29 +1,36 @@
-//! Messages that have arrived and wait to be used. AMQP limits a consumer by count alone, so bodies beyond a few
+//! Messages that have arrived and wait to be used. AMQP limits a consumer by count alone, so those beyond a few
 //! megabytes wait in scratch files.
 
-use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::message::Incoming;
+use forebay_core::event::Event;
+
+use super::message::{Arrival, Incoming};
+use crate::codec::{pack, unpack};
 use crate::{Error, Result};
 
 const MEMORY_BYTES_MAX: u64 = 8 * 1024 * 1024;
-/// A file goes once all its bodies have been read.
+const MEMORY_EVENTS_MAX: usize = 16_384;
+/// A file goes once all its events have been read.
 const FILE_BYTES_MAX: u64 = 64 * 1024 * 1024;
 
-struct Spilled {
-    file: Arc<File>,
-    offset: u64,
-    length: usize,
+enum Stored {
+    InMemory(Box<Event>),
+    InFile { file: Arc<File>, offset: u64, length: usize },
 }
 
 pub struct Buffer {
-    items: VecDeque<(Incoming, Option<Spilled>)>,
+    items: VecDeque<(Arrival, Stored)>,
+    /// How many of the messages without an id have each fingerprint.
+    unnamed: HashMap<u64, u32>,
     bytes: u64,
     bytes_in_memory: u64,
+    events_in_memory: usize,
     directory: PathBuf,
     /// The file being filled, and its length.
     open: Option<(Arc<File>, u64)>,
@@ -35,7 +42,8 @@ fn scratch_error(error: io::Error) -> Error {
 
 impl Buffer {
     pub fn new(directory: PathBuf) -> Self {
-        Self { items: VecDeque::new(), bytes: 0, bytes_in_memory: 0, directory, open: None }
+        let (items, unnamed) = Default::default();
+        Self { items, unnamed, bytes: 0, bytes_in_memory: 0, events_in_memory: 0, directory, open: None }
     }
 
     pub fn len(&self) -> usize {
@@ -50,25 +58,33 @@ impl Buffer {
         self.bytes
     }
 
-    /// Oldest first; their bodies may be missing.
-    pub fn peek(&self) -> impl Iterator<Item = &Incoming> {
-        self.items.iter().map(|(message, _)| message)
+    /// Oldest first.
+    pub fn peek(&self) -> impl Iterator<Item = &Arrival> {
+        self.items.iter().map(|(arrival, _)| arrival)
     }
 
-    pub fn push(&mut self, mut message: Incoming) -> Result<()> {
-        let size = message.event.size();
-        let spilled = if self.bytes_in_memory + size > MEMORY_BYTES_MAX {
-            Some(self.spill(&std::mem::take(&mut message.event.body)).map_err(scratch_error)?)
+    pub fn has_unnamed(&self, fingerprint: u64) -> bool {
+        self.unnamed.contains_key(&fingerprint)
+    }
+
+    pub fn push(&mut self, Incoming { arrival, event }: Incoming) -> Result<()> {
+        let size = event.size();
+        let stored = if self.bytes_in_memory + size > MEMORY_BYTES_MAX || self.events_in_memory == MEMORY_EVENTS_MAX {
+            self.spill(&pack(&event)).map_err(scratch_error)?
         } else {
             self.bytes_in_memory += size;
-            None
+            self.events_in_memory += 1;
+            Stored::InMemory(Box::new(event))
         };
+        if arrival.is_unnamed {
+            *self.unnamed.entry(arrival.fingerprint).or_default() += 1;
+        }
         self.bytes += size;
-        self.items.push_back((message, spilled));
+        self.items.push_back((arrival, stored));
         Ok(())
     }
 
-    fn spill(&mut self, body: &[u8]) -> io::Result<Spilled> {
+    fn spill(&mut self, packed: &[u8]) -> io::Result<Stored> {
         let (file, offset) = match self.open.take().filter(|(_, length)| *length < FILE_BYTES_MAX) {
             Some(open) => open,
             None => {
@@ -77,37 +93,57 @@ impl Buffer {
             }
         };
         (&*file).seek(SeekFrom::Start(offset))?;
-        (&*file).write_all(body)?;
-        self.open = Some((file.clone(), offset + body.len() as u64));
-        Ok(Spilled { file, offset, length: body.len() })
+        (&*file).write_all(packed)?;
+        self.open = Some((file.clone(), offset + packed.len() as u64));
+        Ok(Stored::InFile { file, offset, length: packed.len() })
     }
 
     /// Up to `max` messages, stopping once their bodies reach `max_bytes`.
     pub fn take(&mut self, max: usize, max_bytes: u64) -> Result<Vec<Incoming>> {
         let (mut taken, before) = (Vec::new(), self.bytes);
         while taken.len() < max && before - self.bytes < max_bytes {
-            let Some((mut message, spilled)) = self.items.pop_front() else { break };
-            match spilled {
-                None => self.bytes_in_memory -= message.event.size(),
-                Some(Spilled { file, offset, length }) => {
-                    let mut body = vec![0; length];
-                    let read = (&*file).seek(SeekFrom::Start(offset)).and_then(|_| (&*file).read_exact(&mut body));
+            let Some((arrival, stored)) = self.items.pop_front() else { break };
+            let event = match stored {
+                Stored::InMemory(event) => {
+                    self.bytes_in_memory -= event.size();
+                    self.events_in_memory -= 1;
+                    *event
+                }
+                Stored::InFile { file, offset, length } => {
+                    let mut packed = vec![0; length];
+                    let read = (&*file).seek(SeekFrom::Start(offset)).and_then(|_| (&*file).read_exact(&mut packed));
                     read.map_err(scratch_error)?;
-                    message.event.body = body.into();
+                    unpack(&packed)?
+                }
+            };
+            if arrival.is_unnamed
+                && let Entry::Occupied(mut count) = self.unnamed.entry(arrival.fingerprint)
+            {
+                *count.get_mut() -= 1;
+                if *count.get() == 0 {
+                    count.remove();
                 }
             }
-            self.bytes -= message.event.size();
-            taken.push(message);
+            self.bytes -= event.size();
+            taken.push(Incoming { arrival, event });
         }
         if self.items.is_empty() {
             self.open = None;
+            self.items.shrink_to(MEMORY_EVENTS_MAX);
+            self.unnamed.shrink_to(MEMORY_EVENTS_MAX);
         }
         Ok(taken)
     }
 
     /// Puts Forebay's own messages in the order of their stamps. Other programs' keep their positions.
     pub fn restore_order(&mut self) {
-        let are_own: Vec<bool> = self.peek().map(|message| message.stamp.is_some()).collect();
+        let are_own: Vec<bool> = self.peek().map(|arrival| arrival.stamp.is_some()).collect();
+        if !are_own.contains(&true) {
+            return;
+        }
+        if !are_own.contains(&false) {
+            return self.items.make_contiguous().sort_unstable_by_key(|(arrival, _)| (arrival.stamp, arrival.tag));
+        }
         let (mut own, foreign): (Vec<_>, Vec<_>) = self.items.drain(..).partition(|item| item.0.stamp.is_some());
         own.sort_by_key(|item| item.0.stamp);
         let (mut own, mut foreign) = (own.into_iter(), foreign.into_iter());
@@ -124,8 +160,9 @@ mod tests {
     use super::*;
 
     fn message(tag: u8, size: usize, stamp: Option<i64>) -> Incoming {
-        let event = NewEvent::new(vec![tag; size]).stored("id".into(), 0, Timestamp::MIN);
-        Incoming { tag: tag.into(), event, redriven_at: None, stamp: stamp.map(Timestamp::from_micros), returns: 0 }
+        let event = NewEvent::new(vec![tag; size]).stored("id".into(), 0, Timestamp::from_micros(1));
+        let arrival = Arrival { tag: tag.into(), stamp: stamp.map(Timestamp::from_micros), ..Arrival::default() };
+        Incoming { arrival, event }
     }
 
     #[test]
@@ -134,9 +171,9 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let mut buffer = Buffer::new(directory.path().into());
         (0..80).for_each(|tag| buffer.push(message(tag, SIZE, None)).unwrap());
-        assert_eq!(buffer.peek().map(|message| message.event.size()).sum::<u64>(), MEMORY_BYTES_MAX);
+        assert_eq!(buffer.bytes_in_memory, MEMORY_BYTES_MAX);
         for tag in 0..80 {
-            assert!(buffer.take(10, 1).unwrap().remove(0).event.body == vec![tag; SIZE]);
+            assert!(buffer.take(10, 1).unwrap().remove(0).event == message(tag, SIZE, None).event);
         }
         assert_eq!((buffer.bytes(), buffer.bytes_in_memory), (0, 0));
     }
@@ -148,6 +185,6 @@ mod tests {
             buffer.push(message(tag, 0, stamp)).unwrap();
         }
         buffer.restore_order();
-        assert_eq!(buffer.peek().map(|message| message.tag).collect::<Vec<_>>(), [3, 2, 5, 4, 1]);
+        assert_eq!(buffer.peek().map(|arrival| arrival.tag).collect::<Vec<_>>(), [3, 2, 5, 4, 1]);
     }
 }

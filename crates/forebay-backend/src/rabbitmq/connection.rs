@@ -161,11 +161,8 @@ impl ManagedConnection {
         self.live().is_some_and(|connection| connection.status().blocked())
     }
 
-    /// Returns once an alarm has blocked the connection.
-    pub async fn blocked(&self) {
-        while !self.is_blocked() {
-            tokio::time::sleep(RECONNECT_PAUSE).await;
-        }
+    pub fn is_connected(&self) -> bool {
+        self.live().is_some()
     }
 
     pub async fn get(&self) -> AmqpResult<Arc<Connection>> {
@@ -192,9 +189,12 @@ impl ManagedConnection {
         connected
     }
 
-    /// A channel of the caller's own, which closes when it is dropped. Any refusal by the broker closes it too.
-    pub async fn channel(&self) -> AmqpResult<Channel> {
-        call(async { AmqpResult::Ok(self.get().await?.create_channel().await?) }).await
+    /// `None` if the connection has all the channels that the broker allows.
+    pub async fn channel(&self) -> AmqpResult<Option<Channel>> {
+        match self.get().await?.create_channel().await {
+            Err(error) if matches!(error.kind(), ErrorKind::ChannelsLimitReached) => Ok(None),
+            created => Ok(Some(created?)),
+        }
     }
 
     pub async fn close(&self) {

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use forebay_core::diagnosis::Hazard;
 use futures_util::StreamExt;
 use lapin::Consumer;
 use lapin::options::BasicNackOptions;
@@ -12,8 +13,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::buffer::Buffer;
+use super::channels::COPIES;
 use super::connection::{self, AmqpError, call};
-use super::message::{Incoming, Outgoing};
+use super::message::Incoming;
 use super::reader::QueueReader;
 use super::scan;
 use super::window::PrefetchWindow;
@@ -24,39 +26,48 @@ const TICK_BUSY: Duration = Duration::from_millis(100);
 const TICK_IDLE: Duration = Duration::from_millis(500);
 /// How long messages of a shared queue may lie here unwanted.
 const IDLE_TIME: Duration = Duration::from_secs(1);
-/// Someone else's quorum queue may drop a message after 20 returns, so from this many it is not returned by choice...
-const RETURNS_FEW: i64 = 5;
-/// ...and from this many it is published again, which starts its count afresh.
-const RETURNS_MANY: i64 = 15;
+/// Under a lower delivery limit, no message is returned by choice.
+const RETURNS_FEW: u64 = 3;
+/// How many deliveries are taken in together, and so how many copies share a wait for the broker's confirmation.
+const ARRIVALS_MAX: usize = 256;
+/// How long a sign that the delivery limit may have dropped a message stays a finding.
+const RISK_TIME: Duration = Duration::from_secs(600);
+/// How long `unacked_max` must have kept every message back to be a finding.
+const HELD_UP_TIME: Duration = Duration::from_secs(3);
 
 /// Runs until stopped or failed, and then hands every unfinished event back to the broker.
 pub async fn run(reader: Arc<QueueReader>) {
-    let mut task =
-        ConsumerTask { reader: reader.clone(), consumer: None, consumers: 0, ages: VecDeque::new(), quiet: None };
+    let mut task = ConsumerTask {
+        reader: reader.clone(),
+        consumer: None,
+        consumers: 0,
+        ages: VecDeque::new(),
+        copies_since: None,
+        quiet: None,
+    };
     let error = match reader.stop.run_until_cancelled(task.run()).await {
         Some(Err(error)) => error,
         _ => Error::Unavailable("the connection to RabbitMQ has been closed".into()),
     };
     reader.fail(error);
     // Before the consumer is dropped: cancelling it would return what is on its way ahead of what is held.
-    connection::close(&reader.channel).await;
+    let channels = reader.channels.lock().all();
+    for channel in channels {
+        connection::close(&channel).await;
+    }
 }
 
-async fn receive(reader: Arc<QueueReader>, mut consumer: Consumer, cancelled: CancellationToken) {
+async fn receive(reader: Arc<QueueReader>, consumer: Consumer, cancelled: CancellationToken) {
+    let (channel, mut arrivals) = (reader.inspect(|window| window.channel), consumer.ready_chunks(ARRIVALS_MAX));
     let error = loop {
-        let arrival = match consumer.next().await {
-            Some(Ok(delivery)) => Incoming::new(delivery),
+        let deliveries = match arrivals.next().await.map(lapin::Result::<Vec<_>>::from_iter) {
+            Some(Ok(deliveries)) => deliveries,
             Some(Err(error)) => break AmqpError::from(error).into(),
             None if cancelled.is_cancelled() => return,
             None => break Error::Unavailable(format!("RabbitMQ stopped delivering from {}", reader.options.queue)),
         };
-        let kept = if reader.options.may_drop && arrival.returns >= RETURNS_MANY {
-            reader.update(|window| window.arrive_aside(arrival.tag));
-            reader.near_delivery_limit.lock().push(arrival)
-        } else {
-            reader.update(|window| window.arrive(arrival))
-        };
-        if let Err(error) = kept {
+        let messages = deliveries.into_iter().map(|delivery| Incoming::on_channel(channel, delivery)).collect();
+        if let Err(error) = reader.receive(messages).await {
             break error;
         }
     };
@@ -75,6 +86,8 @@ struct ConsumerTask {
     consumers: u64,
     /// Each tag that was the latest at a tick, with the tick before it: no delivery up to it is older.
     ages: VecDeque<(u64, Instant)>,
+    /// No copy that is held is older.
+    copies_since: Option<Instant>,
     /// How many messages had arrived when the queue was last found empty.
     quiet: Option<u64>,
 }
@@ -95,7 +108,9 @@ impl ConsumerTask {
                 () = reader.remeasure.notified() => {}
             }
             reader.measure().await?;
-            self.republish_near_limit().await?;
+            reader.collect_late_copies().await?;
+            self.check_channels()?;
+            self.repeat_notices();
             self.end_reordering_if_quiet();
             self.stay_under_timeout(std::mem::replace(&mut last_tick, Instant::now()))?;
             if reader.options.shared {
@@ -115,7 +130,8 @@ impl ConsumerTask {
     async fn cancel_consumer(&mut self) -> Result<()> {
         let Some(active) = &mut self.consumer else { return Ok(()) };
         active.cancelled.cancel();
-        self.reader.call(self.reader.channel.basic_cancel(active.tag.clone(), Default::default())).await?;
+        let channel = self.reader.channel()?;
+        self.reader.call(channel.basic_cancel(active.tag.clone(), Default::default())).await?;
         call(async { (&mut active.task).await.map_err(|error| AmqpError::new(error.to_string())) }).await?;
         self.consumer = None;
         Ok(())
@@ -128,38 +144,60 @@ impl ConsumerTask {
             // A quorum queue takes back what was on its way to the old consumer, which must come before newer messages.
             reader.measure().await?;
         }
+        if reader.inspect(PrefetchWindow::is_channel_full) {
+            let channel = reader.broker.consuming.channel_for(&reader.options.subscription).await?;
+            let number = reader.inspect(|window| window.channel) + 1;
+            reader.channels.lock().insert(number, channel);
+            reader.update(PrefetchWindow::begin_channel);
+        }
         self.consumers += 1;
         reader.update(|window| window.begin_generation(prefetch));
-        let consumer = scan::consume(&reader.channel, &reader.options.queue, self.consumers, prefetch).await?;
+        let channel = reader.channel()?;
+        let consumer = scan::consume(&channel, &reader.options.queue, self.consumers, prefetch).await?;
         let (tag, cancelled) = (consumer.tag(), CancellationToken::new());
         let task = AbortOnDropHandle::new(tokio::spawn(receive(reader, consumer, cancelled.clone())));
         self.consumer = Some(ActiveConsumer { tag, cancelled, task });
         Ok(())
     }
 
-    /// Publishes again the messages that are near the default delivery limit, before another return drops them. They
-    /// go to the back of the queue: better out of order than lost.
-    async fn republish_near_limit(&mut self) -> Result<()> {
-        let reader = &self.reader;
-        loop {
-            let Some(message) = reader.near_delivery_limit.lock().take(1, u64::MAX)?.pop() else { return Ok(()) };
-            let copy = match message.redriven_at {
-                Some(at) => Outgoing::redriven(&message.event, at),
-                None => Outgoing::event(&message.event, true),
-            };
-            // Failing would close the channel, and so return the message once more. It waits for the next tick instead.
-            if reader.broker.publisher.store(&reader.options.queue, vec![copy]).await.is_err() {
-                return reader.near_delivery_limit.lock().push(message);
-            }
-            reader.update(|window| window.set_aside -= 1);
-            reader.finish(vec![message.tag]).await?;
+    fn check_channels(&self) -> Result<()> {
+        let is_in_use = |number| {
+            self.reader
+                .inspect(|window| [window.channel, COPIES].contains(&number) || window.oldest_on(number).is_some())
+        };
+        Ok(self.reader.channels.lock().check(is_in_use)?)
+    }
+
+    fn repeat_notices(&self) {
+        let (broker, options) = (&self.reader.broker, &self.reader.options);
+        let (subscription, queue) = (&options.subscription, &options.queue);
+        let is_at_risk = self.reader.last_risk.lock().is_some_and(|at| at.elapsed() < RISK_TIME);
+        let risk = || Hazard {
+            why: format!(
+                "The queue {queue} may have a delivery limit, by a policy or by the default of RabbitMQ 4, and messages \
+                 were returned to it when {subscription} or another consumer was cut off. What it drops cannot be counted."
+            ),
+            fix: "Give it a dead-letter exchange or a very high delivery-limit, and stop the restarts.".into(),
+        };
+        if let Some(hazard) = options.facts.hazard(queue).or_else(|| is_at_risk.then(risk)) {
+            broker.hazards.repeat(format!("queue {queue}"), hazard);
+        }
+        if self.reader.inspect(|window| window.is_at_unacked_max() && window.last_arrival.elapsed() > HELD_UP_TIME) {
+            let why = format!(
+                "The subscription {subscription} holds {} unfinished events of the queue {queue}, which is all that \
+                 max_unacked allows, so those behind them wait.",
+                broker.unacked_max
+            );
+            let fix = "Get its consumer to take them, park the event that holds them up, or raise max_unacked.".into();
+            broker.limits.repeat(queue.to_string(), Hazard { why, fix });
         }
     }
 
     /// When every message of the queue is a returned one, no fresh one comes to show that they are all here.
     fn end_reordering_if_quiet(&mut self) {
         self.reader.update(|window| {
-            let quiet = (window.at_broker() == 0 && !window.buffer.is_empty()).then_some(window.arrived);
+            let quiet =
+                (window.at_broker() == 0 && !window.buffer.is_empty() && !window.is_copying).then_some(window.arrived);
             if std::mem::replace(&mut self.quiet, quiet) == quiet && quiet.is_some() {
                 window.end_reordering();
             }
@@ -174,10 +212,13 @@ impl ConsumerTask {
             self.ages.push_back((latest, previous_tick));
         }
         while self.ages.pop_front_if(|(tag, _)| oldest.is_none_or(|oldest| *tag < oldest)).is_some() {}
+        let has_copies = self.reader.inspect(|window| window.oldest_on(COPIES).is_some());
+        self.copies_since = has_copies.then(|| self.copies_since.unwrap_or(previous_tick));
         let timeout = self.reader.broker.consumer_timeout;
         let is_calm = self.reader.last_take.lock().elapsed() > timeout / 100;
         let allowed = timeout.mul_f64(if is_calm { 0.8 } else { 0.9 });
-        if self.ages.front().is_some_and(|(_, since)| since.elapsed() > allowed) {
+        let oldest = self.ages.front().map(|(_, since)| *since).into_iter().chain(self.copies_since).min();
+        if oldest.is_some_and(|since| since.elapsed() > allowed) {
             return Err(Error::Unavailable(
                 "taking unfinished events afresh, ahead of RabbitMQ's consumer_timeout".into(),
             ));
@@ -187,10 +228,15 @@ impl ConsumerTask {
 
     async fn return_idle_messages(&mut self) -> Result<()> {
         let reader = self.reader.clone();
+        let facts = &reader.options.facts;
+        let may_return = |window: &PrefetchWindow| {
+            let is_first_return = || window.buffer.peek().all(|arrival| arrival.delivery_count == 0);
+            let has_low_limit = facts.delivery_limit().is_some_and(|limit| limit < RETURNS_FEW);
+            window.can_give_back() && (!facts.may_limit_deliveries() || (!has_low_limit && is_first_return()))
+        };
         let unwanted = |window: &PrefetchWindow| {
             let idle = reader.last_take.lock().elapsed() > IDLE_TIME && window.last_arrival.elapsed() > TICK_BUSY;
-            let is_safe = !reader.options.may_drop || window.buffer.peek().all(|message| message.returns < RETURNS_FEW);
-            idle && !window.reordering && !window.buffer.is_empty() && window.in_use() == 0 && is_safe
+            idle && !window.reordering && !window.buffer.is_empty() && may_return(window)
         };
         if !reader.inspect(unwanted) {
             return Ok(());
@@ -198,7 +244,7 @@ impl ConsumerTask {
         self.cancel_consumer().await?;
         let given_back = reader.update(|window| {
             window.consuming = false;
-            let still_unwanted = window.in_use() == 0;
+            let still_unwanted = may_return(window);
             if still_unwanted {
                 window.asked = 0;
                 window.give_back(Buffer::new(reader.broker.scratch.clone()));
@@ -206,7 +252,8 @@ impl ConsumerTask {
             still_unwanted
         });
         if given_back {
-            call(reader.channel.basic_nack(0, BasicNackOptions { multiple: true, requeue: true })).await?;
+            let channel = reader.channel()?;
+            call(channel.basic_nack(0, BasicNackOptions { multiple: true, requeue: true })).await?;
             reader.measure().await?;
         }
         Ok(())

@@ -12,7 +12,7 @@ use lapin::types::ShortString;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::connection::{RESOURCE_LOCKED, call};
+use super::connection::{AmqpResult, RESOURCE_LOCKED, call};
 use super::journal::Journal;
 use super::layout::{self, QueueKind};
 use super::message;
@@ -68,7 +68,7 @@ impl Coordinator for RabbitCoordinator {
             return Ok(Claim::Held(None));
         }
         let taken = LocalClaim { subscription: subscription.into(), all: self.taken.clone() };
-        let channel = self.broker.consuming.channel().await?;
+        let channel = self.broker.consuming.assign(subscription).await?;
         let owner_queue = Arc::new(OwnerQueue {
             channel: channel.clone(),
             queue: layout::name("owner", &[subscription]),
@@ -78,7 +78,10 @@ impl Coordinator for RabbitCoordinator {
         });
         let exclusive = QueueDeclareOptions { exclusive: true, ..QueueDeclareOptions::default() };
         match call(channel.queue_declare(owner_queue.queue.clone(), exclusive, QueueKind::Classic.arguments())).await {
-            Err(error) if error.is(RESOURCE_LOCKED) => return Ok(Claim::Held(None)),
+            Err(error) if error.is(RESOURCE_LOCKED) => {
+                self.broker.consuming.unassign(subscription);
+                return Ok(Claim::Held(None));
+            }
             // The queue may have been made all the same; `renew_then_delete` deletes it.
             Err(error) => {
                 owner_queue.released.cancel();
@@ -124,12 +127,23 @@ impl OwnerQueue {
         }
     }
 
+    /// Only the connection that declared an exclusive queue may delete it.
+    async fn delete(&self, broker: &Shared, subscription: &str) -> AmqpResult<()> {
+        let channel = match self.channel.status().connected() {
+            true => self.channel.clone(),
+            false => broker.consuming.channel_for(subscription).await?,
+        };
+        call(channel.queue_delete(self.queue.clone(), Default::default())).await.map(drop)
+    }
+
     async fn renew_then_delete(self: Arc<Self>, broker: Arc<Shared>, peers: Arc<Peers>, taken: LocalClaim) {
         if self.released.run_until_cancelled(self.renew()).await.is_some() {
             tokio::time::sleep(HANDBACK_TIME).await;
         }
         // If this fails the connection has gone, and the queue with it; or the next claim here finds the queue again.
-        let _ = layout::delete_queue(&broker.consuming, &self.queue).await;
+        if self.delete(&broker, &taken.subscription).await.is_ok() {
+            broker.consuming.unassign(&taken.subscription);
+        }
         peers.disown(&taken.subscription).await;
         drop(taken);
         self.gone.cancel();

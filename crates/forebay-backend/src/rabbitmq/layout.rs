@@ -5,10 +5,15 @@ use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, MAX_SHORT_STRING_LENGTH, ShortString};
 use lapin::{Channel, ExchangeKind, Queue};
 
-use super::connection::{AmqpResult, ManagedConnection, NOT_FOUND, PRECONDITION_FAILED, call};
+use super::connection::{AmqpResult, NOT_FOUND, PRECONDITION_FAILED, call};
+use super::pool::ConnectionPool;
 
 /// Restarts count against a quorum queue's delivery limit, and only a large number means "none" on every version.
-const DELIVERY_LIMIT: i32 = i32::MAX;
+pub const DELIVERY_LIMIT: i32 = i32::MAX;
+/// Takes every message of a fan-out exchange, and of someone else's topic exchange too.
+pub const EVERY_KEY: &str = "#";
+/// For someone else's queue on a fan-out exchange, which ignores keys. It tells this binding from the owner's.
+pub const FOREBAY_KEY: &str = "forebay";
 
 /// `forebay.ROLE/PART/...`; no topic or subscription has a slash in its name.
 pub fn name(role: &str, parts: &[&str]) -> ShortString {
@@ -73,13 +78,13 @@ pub async fn measure(channel: &Channel, queue: &ShortString) -> AmqpResult<Queue
     call(count(channel, queue)).await
 }
 
-pub async fn find_queue(connection: &ManagedConnection, queue: &ShortString) -> AmqpResult<Option<Queue>> {
+pub async fn find_queue(connection: &ConnectionPool, queue: &ShortString) -> AmqpResult<Option<Queue>> {
     unless_missing(measure(&connection.channel().await?, queue).await)
 }
 
 /// Fails with 406 if the queue exists with other arguments.
 pub async fn declare_queue(
-    connection: &ManagedConnection,
+    connection: &ConnectionPool,
     queue: &ShortString,
     arguments: FieldTable,
 ) -> AmqpResult<Queue> {
@@ -89,7 +94,7 @@ pub async fn declare_queue(
 
 /// Creates the queue, or takes it as it is.
 pub async fn ensure_queue(
-    connection: &ManagedConnection,
+    connection: &ConnectionPool,
     queue: &ShortString,
     arguments: FieldTable,
 ) -> AmqpResult<Queue> {
@@ -99,24 +104,29 @@ pub async fn ensure_queue(
     }
 }
 
-pub async fn delete_queue(connection: &ManagedConnection, queue: &ShortString) -> AmqpResult<()> {
+pub async fn delete_queue(connection: &ConnectionPool, queue: &ShortString) -> AmqpResult<()> {
     unless_missing(call(connection.channel().await?.queue_delete(queue.clone(), Default::default())).await).map(drop)
 }
 
-/// `#` takes every message of a fan-out exchange, and of someone else's topic exchange too.
-pub async fn bind(connection: &ManagedConnection, queue: &ShortString, exchange: &ShortString) -> AmqpResult<()> {
+pub async fn bind(
+    connection: &ConnectionPool,
+    queue: &ShortString,
+    exchange: &ShortString,
+    key: &str,
+) -> AmqpResult<()> {
     let channel = connection.channel().await?;
-    call(channel.queue_bind(queue.clone(), exchange.clone(), "#".into(), Default::default(), Default::default())).await
+    call(channel.queue_bind(queue.clone(), exchange.clone(), key.into(), Default::default(), Default::default())).await
 }
 
-pub async fn unbind(connection: &ManagedConnection, queue: &ShortString, exchange: &ShortString) -> AmqpResult<()> {
+/// Removes the binding with [`FOREBAY_KEY`].
+pub async fn unbind(connection: &ConnectionPool, queue: &ShortString, exchange: &ShortString) -> AmqpResult<()> {
     let channel = connection.channel().await?;
-    unless_missing(call(channel.queue_unbind(queue.clone(), exchange.clone(), "#".into(), Default::default())).await)
-        .map(drop)
+    let unbinding = channel.queue_unbind(queue.clone(), exchange.clone(), FOREBAY_KEY.into(), Default::default());
+    unless_missing(call(unbinding).await).map(drop)
 }
 
 async fn fan_out(
-    connection: &ManagedConnection,
+    connection: &ConnectionPool,
     exchange: &ShortString,
     options: ExchangeDeclareOptions,
 ) -> AmqpResult<()> {
@@ -124,17 +134,17 @@ async fn fan_out(
     call(channel.exchange_declare(exchange.clone(), ExchangeKind::Fanout, options, FieldTable::default())).await
 }
 
-pub async fn exchange_exists(connection: &ManagedConnection, exchange: &ShortString) -> AmqpResult<bool> {
+pub async fn exchange_exists(connection: &ConnectionPool, exchange: &ShortString) -> AmqpResult<bool> {
     let passive = ExchangeDeclareOptions { passive: true, ..ExchangeDeclareOptions::default() };
     Ok(unless_missing(fan_out(connection, exchange, passive).await)?.is_some())
 }
 
 /// Fails with 406 if the exchange exists as another kind.
-pub async fn declare_exchange(connection: &ManagedConnection, exchange: &ShortString) -> AmqpResult<()> {
+pub async fn declare_exchange(connection: &ConnectionPool, exchange: &ShortString) -> AmqpResult<()> {
     fan_out(connection, exchange, ExchangeDeclareOptions::default()).await
 }
 
-pub async fn delete_exchange(connection: &ManagedConnection, exchange: &ShortString) -> AmqpResult<()> {
+pub async fn delete_exchange(connection: &ConnectionPool, exchange: &ShortString) -> AmqpResult<()> {
     unless_missing(call(connection.channel().await?.exchange_delete(exchange.clone(), Default::default())).await)
         .map(drop)
 }
@@ -159,23 +169,23 @@ impl Marker {
         Self(name("witness", &[topic.as_str(), subscription]))
     }
 
-    pub async fn set(&self, connection: &ManagedConnection) -> AmqpResult<()> {
+    pub async fn set(&self, connection: &ConnectionPool) -> AmqpResult<()> {
         fan_out(connection, &self.0, ExchangeDeclareOptions { internal: true, ..ExchangeDeclareOptions::default() })
             .await
     }
 
     /// Sets it for as long as `queue` lasts: the broker deletes it with its last binding.
-    pub async fn tie_to(&self, connection: &ManagedConnection, queue: &ShortString) -> AmqpResult<()> {
+    pub async fn tie_to(&self, connection: &ConnectionPool, queue: &ShortString) -> AmqpResult<()> {
         let options = ExchangeDeclareOptions { internal: true, auto_delete: true, ..ExchangeDeclareOptions::default() };
         fan_out(connection, &self.0, options).await?;
-        bind(connection, queue, &self.0).await
+        bind(connection, queue, &self.0, EVERY_KEY).await
     }
 
-    pub async fn is_set(&self, connection: &ManagedConnection) -> AmqpResult<bool> {
+    pub async fn is_set(&self, connection: &ConnectionPool) -> AmqpResult<bool> {
         exchange_exists(connection, &self.0).await
     }
 
-    pub async fn clear(&self, connection: &ManagedConnection) -> AmqpResult<()> {
+    pub async fn clear(&self, connection: &ConnectionPool) -> AmqpResult<()> {
         delete_exchange(connection, &self.0).await
     }
 }
@@ -185,16 +195,12 @@ pub struct FeedQueues {
     pub queue: ShortString,
     pub journal: ShortString,
     pub dead: ShortString,
-    /// `None` for a shared queue, whose backlog may have gone to other programs.
+    /// `None` for a shared queue, whose backlog may have gone to other programs, and for someone else's.
     pub queue_marker: Option<Marker>,
 }
 
 /// Creates and marks a queue whose name the user chose, unless it exists.
-pub async fn ensure_named_queue(
-    connection: &ManagedConnection,
-    queue: &ShortString,
-    kind: QueueKind,
-) -> AmqpResult<()> {
+pub async fn ensure_named_queue(connection: &ConnectionPool, queue: &ShortString, kind: QueueKind) -> AmqpResult<()> {
     if find_queue(connection, queue).await?.is_some() {
         return Ok(());
     }
@@ -206,7 +212,7 @@ pub async fn ensure_named_queue(
 }
 
 /// Deletes a queue whose name the user chose, if Forebay created it.
-pub async fn delete_named_queue(connection: &ManagedConnection, queue: &ShortString) -> AmqpResult<()> {
+pub async fn delete_named_queue(connection: &ConnectionPool, queue: &ShortString) -> AmqpResult<()> {
     let marker = Marker::of_queue(queue);
     if marker.is_set(connection).await? {
         delete_queue(connection, queue).await?;

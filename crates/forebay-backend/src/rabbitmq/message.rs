@@ -13,6 +13,7 @@ use lapin::BasicProperties;
 use lapin::message::Delivery;
 use lapin::types::{AMQPValue, FieldTable, ShortString, is_sendable_short_string};
 
+use super::channels;
 use crate::broker::producer_time;
 use crate::{Error, Result, clock};
 
@@ -29,9 +30,17 @@ const ATTEMPTS: &str = "forebay-attempts";
 const ERROR: &str = "forebay-error";
 const CAUSE: &str = "forebay-error-cause";
 const STATUS: &str = "forebay-error-status";
+/// It is a copy of a returned message.
+const COPY: &str = "forebay-copy";
+/// On a copy of another program's message: when that was first seen, and whether its id is only a hash.
+const SEEN: &str = "forebay-seen-at";
+const UNNAMED: &str = "forebay-unnamed";
+/// The returns that count toward a quorum queue's delivery limit. From RabbitMQ 4.3 a nack is not one of them...
 const DELIVERY_COUNT: &str = "x-delivery-count";
+/// ...and raises only this count.
+const ACQUIRED_COUNT: &str = "x-acquired-count";
 /// Headers that mean something to Forebay or to the broker, and so are not attributes.
-const RESERVED: [&str; 14] = [
+const RESERVED: [&str; 17] = [
     KEY,
     ID,
     PUBLISHED,
@@ -42,8 +51,11 @@ const RESERVED: [&str; 14] = [
     ERROR,
     CAUSE,
     STATUS,
+    COPY,
+    SEEN,
+    UNNAMED,
     DELIVERY_COUNT,
-    "x-acquired-count",
+    ACQUIRED_COUNT,
     "CC",
     "BCC",
 ];
@@ -168,6 +180,21 @@ impl Outgoing {
     }
 }
 
+/// A message that reads as this one does.
+pub fn copy(Incoming { arrival, event }: &Incoming) -> Outgoing {
+    let (mut headers, since) = (FieldTable::default(), AMQPValue::LongLongInt(arrival.since.as_micros()));
+    headers.insert(COPY.into(), AMQPValue::Boolean(true));
+    if arrival.stamp.is_none() {
+        headers.insert(SEEN.into(), since);
+    } else if arrival.is_redriven {
+        headers.insert(REDRIVEN.into(), since);
+    }
+    if arrival.is_unnamed {
+        headers.insert(UNNAMED.into(), AMQPValue::Boolean(true));
+    }
+    Outgoing::new(event, PERSISTENT, headers)
+}
+
 fn header<'a>(properties: &'a BasicProperties, name: &str) -> Option<&'a AMQPValue> {
     properties.headers().as_ref()?.inner().get(name)
 }
@@ -235,7 +262,7 @@ fn attributes(properties: &BasicProperties, is_own: bool) -> Attributes {
     attributes
 }
 
-/// The id of a message that has none: a hash of all that stays the same when it is delivered again.
+/// For a message without an id: a hash of all that stays the same when it is delivered again. It is a stored format.
 fn derived_id(delivery: &Delivery, attributes: &Attributes) -> EventId {
     let mut hash = xxhash_rust::xxh3::Xxh3::new();
     let properties = &delivery.properties;
@@ -246,41 +273,90 @@ fn derived_id(delivery: &Delivery, attributes: &Attributes) -> EventId {
     format_compact!("{:032x}", hash.digest128())
 }
 
-/// A delivery, read. Reading never fails, so that no message can block those behind it.
-pub struct Incoming {
+/// The fingerprint of a message that has an id.
+pub fn fingerprint(id: &str) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(id.as_bytes())
+}
+
+/// What is known of a delivery beside its event.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Arrival {
     pub tag: u64,
-    pub event: Event,
-    pub redriven_at: Option<Timestamp>,
     /// When Forebay put it in this queue; `None` for another program's message.
     pub stamp: Option<Timestamp>,
-    /// How often a quorum queue has taken it back. Classic queues keep no count.
-    pub returns: i64,
+    /// Retention runs from here: Forebay's publish or redrive, or when another program's message was first seen.
+    pub since: Timestamp,
+    pub is_redriven: bool,
+    pub is_redelivered: bool,
+    /// A quorum queue has taken it back. Classic queues keep no count.
+    pub is_returned: bool,
+    /// How many of those returns count toward the queue's delivery limit.
+    pub delivery_count: u8,
+    /// It has no id, and its event's is only a hash so far.
+    pub is_unnamed: bool,
+    /// The first half of that hash, or else a hash of its id.
+    pub fingerprint: u64,
+}
+
+/// A delivery, read. Reading never fails, so that no message can block those behind it.
+pub struct Incoming {
+    pub arrival: Arrival,
+    pub event: Event,
 }
 
 impl Incoming {
-    pub fn new(delivery: Delivery) -> Self {
+    pub fn on_channel(channel: u64, mut delivery: Delivery) -> Self {
+        delivery.delivery_tag = channels::tag(channel, delivery.delivery_tag);
+        Self::new(delivery)
+    }
+
+    fn new(delivery: Delivery) -> Self {
         let properties = &delivery.properties;
         let published_at = time(properties, PUBLISHED);
         let attributes = attributes(properties, published_at.is_some());
         let given_id = header(properties, ID).map(text).or_else(|| properties.message_id().clone().map(String::from));
-        let id = given_id
-            .filter(|id| (1..=255).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic()))
-            .map_or_else(|| derived_id(&delivery, &attributes), EventId::from);
+        let given_id =
+            given_id.filter(|id| (1..=255).contains(&id.len()) && id.bytes().all(|it| it.is_ascii_graphic()));
+        let is_unnamed = given_id.is_none() || header(properties, UNNAMED).is_some();
+        let id = given_id.map_or_else(|| derived_id(&delivery, &attributes), EventId::from);
+        let hash = id.get(..16).filter(|_| is_unnamed).and_then(|half| u64::from_str_radix(half, 16).ok());
         // On the default exchange the routing key is only the queue's name.
         let routed = !delivery.exchange.is_empty() && !delivery.routing_key.is_empty();
         let key = header(properties, KEY).map(text).or_else(|| routed.then(|| delivery.routing_key.to_string()));
-        let redriven_at = time(properties, REDRIVEN);
-        let stamp =
-            time(properties, DEAD_LETTERED).or(redriven_at).or(published_at.map(|at| stamp_in(&id).unwrap_or(at)));
-        let returns = number(properties, DELIVERY_COUNT).unwrap_or(0);
+
+        let (redriven_at, seen_at) = (time(properties, REDRIVEN), time(properties, SEEN));
+        let own_time = published_at.filter(|_| seen_at.is_none());
+        let stamp = time(properties, DEAD_LETTERED).or(redriven_at).or(own_time.map(|at| stamp_in(&id).unwrap_or(at)));
+        let since = redriven_at.or(seen_at).or(published_at).unwrap_or_else(clock::now);
         let millis = properties.timestamp().and_then(|seconds| i64::try_from(seconds).ok()?.checked_mul(1000));
-        let published_at = published_at.unwrap_or_else(|| producer_time(millis));
+        let published_at = published_at.unwrap_or_else(|| producer_time(millis).min(since));
+
+        // On a first delivery such a header is the producer's, who passed on a message that it had been delivered.
+        let count = |name| number(properties, name).filter(|_| delivery.redelivered).unwrap_or(0).clamp(0, 255) as u8;
+        let is_copy = header(properties, COPY).is_some();
+        let arrival = Arrival {
+            tag: delivery.delivery_tag,
+            stamp,
+            since,
+            is_redriven: redriven_at.is_some(),
+            is_redelivered: delivery.redelivered || is_copy,
+            is_returned: count(DELIVERY_COUNT) > 0 || count(ACQUIRED_COUNT) > 0 || is_copy,
+            delivery_count: count(DELIVERY_COUNT),
+            is_unnamed: hash.is_some(),
+            fingerprint: hash.unwrap_or_else(|| fingerprint(&id)),
+        };
 
         let mut event = NewEvent::new(delivery.data);
         event.content_type = delivery.properties.content_type().as_ref().map(|text| text.as_str().into());
         event.key = key.map(|key| key[..key.floor_char_boundary(KEY_BYTES_MAX)].into());
         event.attributes = attributes;
-        Self { tag: delivery.delivery_tag, event: event.stored(id, 0, published_at), redriven_at, stamp, returns }
+        Self { arrival, event: event.stored(id, 0, published_at) }
+    }
+
+    /// Another program's message is known to have been in the queue at this time.
+    pub fn seen_at(&mut self, at: Timestamp) {
+        self.arrival.since = self.arrival.since.min(at);
+        self.event.published_at = self.event.published_at.min(at);
     }
 }
 
@@ -292,9 +368,9 @@ pub fn read_letter(delivery: Delivery) -> (LetterKey, DeadLetter) {
     let (error, failed_at) = (header(properties, ERROR).map(text).unwrap_or_default(), time(properties, FAILED));
     let cause = header(properties, CAUSE).and_then(|cause| text(cause).parse().ok());
     let status = number(properties, STATUS).and_then(|status| u16::try_from(status).ok());
-    let Incoming { event, stamp, .. } = Incoming::new(delivery);
+    let Incoming { event, arrival: Arrival { stamp, .. } } = Incoming::new(delivery);
     let order = stamp.unwrap_or(event.published_at);
-    let by_id = || LetterKey(0, xxhash_rust::xxh3::xxh3_64(event.id.as_bytes()));
+    let by_id = || LetterKey(0, fingerprint(&event.id));
     let key = stamp.map_or_else(by_id, |stamp| LetterKey(stamp.as_micros().unsigned_abs(), 0));
     (
         key,
@@ -346,7 +422,7 @@ mod tests {
     fn messages_keep_their_order_when_the_clock_is_set_back() {
         let (first, mut second) = (admit(NewEvent::new("")).unwrap(), admit(NewEvent::new("")).unwrap());
         second.published_at = first.published_at - std::time::Duration::from_secs(600);
-        let stamp = |event| Incoming::new(delivery(Outgoing::event(event, true).properties, b"")).stamp;
+        let stamp = |event| Incoming::new(delivery(Outgoing::event(event, true).properties, b"")).arrival.stamp;
         assert!(stamp(&first) < stamp(&second));
     }
 
@@ -357,6 +433,22 @@ mod tests {
             let at = Incoming::new(delivery(BasicProperties::default().with_timestamp(wrong), b"")).event.published_at;
             assert!(before <= at && at <= clock::now(), "{wrong}");
         }
+    }
+
+    #[test]
+    fn returns_are_read_as_each_version_of_the_broker_counts_them() {
+        let read = |redelivered, counts: &[(&str, i64)]| {
+            let mut headers = FieldTable::default();
+            counts.iter().for_each(|(name, count)| _ = headers.insert((*name).into(), AMQPValue::LongLongInt(*count)));
+            let delivery = delivery(BasicProperties::default().with_headers(headers), b"");
+            let arrival = Incoming::new(Delivery { redelivered, ..delivery }).arrival;
+            (arrival.is_returned, arrival.delivery_count)
+        };
+        assert_eq!(read(false, &[(DELIVERY_COUNT, 7)]), (false, 0), "a producer's header");
+        assert_eq!(read(true, &[]), (false, 0), "a classic queue");
+        assert_eq!(read(true, &[(DELIVERY_COUNT, 2)]), (true, 2), "up to 4.2");
+        assert_eq!(read(true, &[(ACQUIRED_COUNT, 1)]), (true, 0), "a nack on 4.3");
+        assert_eq!(read(true, &[(ACQUIRED_COUNT, 3), (DELIVERY_COUNT, 1)]), (true, 1), "and then a crash");
     }
 
     #[test]

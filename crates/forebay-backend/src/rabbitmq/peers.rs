@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
@@ -25,6 +26,8 @@ const ALIVE_TIME: Duration = Duration::from_secs(10);
 const TRUST_TIME: Duration = Duration::from_secs(3);
 /// How long a newcomer listens for the others' answers.
 const DISCOVERY_TIME: Duration = Duration::from_millis(200);
+/// An announcement names every subscription, so claims that come close together share one.
+const GATHERING_TIME: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -41,12 +44,13 @@ pub struct Peers {
     mine: Mutex<Announcement>,
     received: Mutex<HashMap<String, (Instant, Announcement)>>,
     listening: tokio::sync::Mutex<Option<Channel>>,
+    is_gathering: AtomicBool,
 }
 
 impl Peers {
     pub fn new(broker: Arc<Shared>) -> Self {
         let mine = Mutex::new(Announcement { version: VERSION, ..Announcement::default() });
-        Self { broker, mine, received: Mutex::default(), listening: Default::default() }
+        Self { broker, mine, received: Mutex::default(), listening: Default::default(), is_gathering: false.into() }
     }
 
     pub async fn announce(self: &Arc<Self>, me: &str, subscriptions: &[String]) -> Result<Vec<Peer>> {
@@ -84,8 +88,15 @@ impl Peers {
 
     pub fn own(self: &Arc<Self>, subscription: &str) {
         self.mine.lock().owns.insert(subscription.into());
+        if self.is_gathering.swap(true, Ordering::AcqRel) {
+            return;
+        }
         let peers = self.clone();
-        self.broker.spawn(async move { _ = peers.broadcast().await });
+        self.broker.spawn(async move {
+            tokio::time::sleep(GATHERING_TIME).await;
+            peers.is_gathering.store(false, Ordering::Release);
+            let _ = peers.broadcast().await;
+        });
     }
 
     /// If the others cannot be told, they stop believing the last announcement soon.
@@ -106,7 +117,7 @@ impl Peers {
         let (publisher, exchange) = (&self.broker.publisher, EXCHANGE.into());
         tokio::select! {
             biased;
-            () = publisher.connection.blocked() => Ok(()),
+            () = publisher.connections.blocked() => Ok(()),
             sent = publisher.publish(Route::Exchange(&exchange), vec![message]) => sent.map(drop),
         }
     }
@@ -125,7 +136,7 @@ impl Peers {
         let no_ack = BasicConsumeOptions { no_ack: true, ..BasicConsumeOptions::default() };
         let consumer = channel.basic_consume(queue.clone(), "forebay".into(), no_ack, Default::default()).await?;
         layout::declare_exchange(connection, &exchange).await?;
-        layout::bind(connection, &queue, &exchange).await?;
+        layout::bind(connection, &queue, &exchange, layout::EVERY_KEY).await?;
         self.broker.spawn(self.clone().receive(consumer));
         *listening = Some(channel);
         Ok(true)

@@ -8,8 +8,9 @@ use lapin::{Channel, Confirmation, PublisherConfirm};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::connection::{AmqpError, AmqpResult, BLOCKED, ManagedConnection, call};
+use super::connection::{AmqpError, AmqpResult, BLOCKED, call};
 use super::message::Outgoing;
+use super::pool::ConnectionPool;
 
 const CHANNELS_MAX: usize = 128;
 
@@ -66,25 +67,25 @@ pub async fn confirm(confirms: Vec<PublisherConfirm>) -> AmqpResult<PublishOutco
 /// Each publish has a channel to itself. lapin pins a returned message on whichever confirm comes next, so on a
 /// shared channel one caller's dropped message could pass as stored; and a refusal closes the whole channel.
 pub struct Publisher {
-    pub connection: ManagedConnection,
+    pub connections: ConnectionPool,
     idle: Mutex<Vec<Channel>>,
     permits: Semaphore,
 }
 
 impl Publisher {
-    pub fn new(connection: ManagedConnection) -> Self {
-        Self { connection, idle: Mutex::default(), permits: Semaphore::new(CHANNELS_MAX) }
+    pub fn new(connections: ConnectionPool) -> Self {
+        Self { connections, idle: Mutex::default(), permits: Semaphore::new(CHANNELS_MAX) }
     }
 
     pub async fn confirming_channel(&self) -> AmqpResult<Channel> {
-        let channel = self.connection.channel().await?;
+        let channel = self.connections.channel().await?;
         call(channel.confirm_select(Default::default())).await?;
         Ok(channel)
     }
 
     /// After an error, the messages may or may not have been stored.
     pub async fn publish(&self, route: Route<'_>, messages: Vec<Outgoing>) -> AmqpResult<PublishOutcome> {
-        if self.connection.is_blocked() {
+        if self.connections.is_blocked() {
             return Err(AmqpError::new(BLOCKED));
         }
         call(async {

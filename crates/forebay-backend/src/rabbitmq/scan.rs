@@ -9,8 +9,9 @@ use lapin::options::BasicAckOptions;
 use lapin::types::ShortString;
 use lapin::{Channel, Consumer};
 
-use super::connection::{self, AmqpError, AmqpResult, ManagedConnection, call};
+use super::connection::{self, AmqpError, AmqpResult, call};
 use super::layout::measure;
+use super::pool::ConnectionPool;
 
 /// Small, because bodies may be large and a page should requeue little more than it shows.
 const BATCH_MAX: u16 = 128;
@@ -46,7 +47,7 @@ pub struct Scan {
 }
 
 impl Scan {
-    pub async fn start(connection: &ManagedConnection, queue: &ShortString) -> AmqpResult<Self> {
+    pub async fn start(connection: &ConnectionPool, queue: &ShortString) -> AmqpResult<Self> {
         let channel = connection.channel().await?;
         let counts = measure(&channel, queue).await?;
         let (mut first, mut unread, others) = (None, counts.message_count(), counts.consumer_count());
@@ -61,7 +62,7 @@ impl Scan {
     }
 
     /// The queue's ready messages, where a wrong 0 would do harm.
-    pub async fn count(connection: &ManagedConnection, queue: &ShortString) -> AmqpResult<u64> {
+    pub async fn count(connection: &ConnectionPool, queue: &ShortString) -> AmqpResult<u64> {
         let scan = Self::start(connection, queue).await?;
         let count = u64::from(scan.unread) + u64::from(scan.first.is_some());
         scan.finish().await.map(|()| count)

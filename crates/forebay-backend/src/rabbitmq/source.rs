@@ -13,18 +13,21 @@ use forebay_core::event::{Event, EventId};
 use forebay_core::feed::{Found, SeekTo, Tries};
 use forebay_core::ledger::{Loss, LossReason};
 use forebay_core::repair::{LetterKey, Repair};
-use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 use tokio::task::JoinHandle;
 
 use super::activity::Activity;
+use super::ages::Ages;
 use super::connection::AmqpResult;
 use super::dead_letters::DeadLetterQueue;
+use super::ids::{GivenIds, IdChanges};
 use super::journal::Journal;
 use super::layout::{FeedQueues, Marker};
+use super::message::{self, Arrival, Incoming};
 use super::reader::{QueueReader, ReaderOptions};
 use super::scan::Scan;
 use super::shared::Shared;
+use super::state::{JournalEntry, SavedState};
 use super::window::PrefetchWindow;
 use super::{consumer_task, layout};
 use crate::broker::{AttachedSource, BrokerChange, Received, Source, Totals};
@@ -33,22 +36,11 @@ use crate::{Error, Finished, LetterPage, LetterQuery, RepairStep, Result, clock}
 /// The journal is compacted once it has this many more records than there are events with tries.
 const RECORDS_MAX: usize = 1000;
 const TRIES_PER_RECORD: usize = 200;
+const IDS_PER_RECORD: usize = 2000;
+/// This many given ids put off compacting by one record, so that writing them all afresh stays a small share.
+const IDS_PER_EXTRA_RECORD: usize = 20;
 /// By then an event that has not come back never will: someone else consumed it.
 const INHERITANCE_TIME: Duration = Duration::from_secs(60);
-
-/// A journal record: all the totals, and the tries that changed. `None` removes an event's tries.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-struct JournalEntry<'a> {
-    #[serde(rename = "account")]
-    totals: Cow<'a, Totals>,
-    /// The events that the totals have yet to count.
-    backlog: u64,
-    tries: Vec<(EventId, Option<Tries>)>,
-    /// All of them, if they have changed.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    repairs: Option<Cow<'a, [Repair]>>,
-}
 
 pub struct RabbitSource {
     broker: Arc<Shared>,
@@ -62,6 +54,8 @@ pub struct RabbitSource {
     totals: Totals,
     /// As of the latest record.
     backlog: u64,
+    ages: Ages,
+    ids: GivenIds,
     /// Of events that have been handed over, by delivery tag.
     tries: HashMap<u64, (EventId, Tries)>,
     /// Of events that have yet to come back from an earlier owner.
@@ -69,85 +63,94 @@ pub struct RabbitSource {
     repairs: Arc<[Repair]>,
     repairs_unsaved: bool,
     attached: Instant,
+    is_closing: bool,
     activity: Arc<Activity>,
 }
 
 impl RabbitSource {
-    /// `attach_lock` is held until the broker has this source's events back.
+    /// `attach_lock` is held until the broker has this source's events back. The journal `is_new` if nobody had made it.
     pub async fn open(
         broker: Arc<Shared>,
         topic: &str,
         queues: FeedQueues,
+        is_new: bool,
         options: ReaderOptions,
         attach_lock: OwnedMutexGuard<()>,
         activity: Arc<Activity>,
     ) -> Result<(AttachedSource, Arc<QueueReader>)> {
         let mut journal = Journal::new(broker.clone(), queues.journal);
-        let (mut totals, mut backlog, mut inherited) = (Totals::default(), 0, HashMap::new());
-        let mut repairs = Vec::new();
-        for entry in journal.read::<JournalEntry>().await? {
-            repairs = entry.repairs.map_or(repairs, Cow::into_owned);
-            (totals, backlog) = (entry.totals.into_owned(), entry.backlog);
-            for (id, tries) in entry.tries {
-                match tries {
-                    Some(tries) => inherited.insert(id, tries),
-                    None => inherited.remove(&id),
-                };
-            }
-        }
+        let SavedState { mut totals, backlog, ages, tries, ids, has_ids, repairs, inexact, limited } =
+            SavedState::of(journal.read::<JournalEntry>().await?);
         let dead = Scan::count(&broker.consuming, &queues.dead).await?;
         // Letters that someone else removed stay in the ledger.
         totals.tally.discarded += totals.tally.dead.saturating_sub(dead);
         totals.tally.dead = dead;
 
-        let reader = QueueReader::open(broker.clone(), options).await?;
-        let running = consumer_task::run(reader.clone());
-        let consumer_task = tokio::spawn(async move {
-            running.await;
-            drop(attach_lock);
-        });
+        let reader = QueueReader::open(broker.clone(), options, ages).await?;
         let mut source = Self {
             letters: DeadLetterQueue::new(broker.clone(), queues.dead),
             broker,
             topic: topic.into(),
             reader: reader.clone(),
-            consumer_task: Some(consumer_task),
+            consumer_task: None,
             journal,
             behind: false,
             totals,
             backlog,
+            ages: Ages::default(),
+            ids,
             tries: HashMap::new(),
-            inherited,
+            inherited: tries,
             repairs: repairs.into(),
             repairs_unsaved: false,
             attached: Instant::now(),
+            is_closing: false,
             activity,
         };
+        let unfinished = reader.inspect(PrefetchWindow::unfinished);
+        source.ids.begin(source.totals.tally.total(), (!is_new && !has_ids).then_some(unfinished.max(backlog)));
+        reader.update(|window| window.inexact = inexact || reader.options.facts.removes_messages());
+        // The last owner was cut off, so the queue took back what it held.
+        if limited && reader.options.facts.may_limit_deliveries() {
+            reader.note_risk();
+        }
         if let Some(queue_marker) = &queues.queue_marker {
             source.check_queue_identity(queue_marker).await?;
         }
+        // Either the broker has removed events, or the journal lacks the latest acks.
+        if !reader.options.shared && unfinished < source.backlog {
+            reader.update(PrefetchWindow::make_inexact);
+        }
+        // Before any message is taken: one who may not write the journal would return them all, again and again.
+        source.record_counts().await?;
         source.report();
+        let running = consumer_task::run(reader.clone());
+        source.consumer_task = Some(tokio::spawn(async move {
+            running.await;
+            drop(attach_lock);
+        }));
         Ok((AttachedSource { lag: reader.lag(), source: Box::new(source), unacked_max: u64::MAX }, reader))
     }
 
     /// If the queue is not the one that the journal describes, counts that one's backlog as lost.
     async fn check_queue_identity(&mut self, queue_marker: &Marker) -> Result<()> {
         if self.backlog > 0 && !queue_marker.is_set(&self.broker.consuming).await? {
+            self.reader.update(PrefetchWindow::forget_ages);
             self.count_queue_lost(self.backlog).await?;
         }
-        queue_marker.tie_to(&self.broker.consuming, &self.reader.options.queue).await?;
-        if self.backlog != self.reader.inspect(PrefetchWindow::unfinished) {
-            self.record_counts().await?;
-        }
-        Ok(())
+        Ok(queue_marker.tie_to(&self.broker.consuming, &self.reader.options.queue).await?)
     }
 
-    /// The queue has been deleted, with `count` events in it.
-    async fn count_queue_lost(&mut self, count: u64) -> Result<()> {
-        self.lose(count);
+    /// The queue has been deleted, and `backlog` with it, but for the copies that are in another queue.
+    async fn count_queue_lost(&mut self, backlog: u64) -> Result<()> {
+        let copies = self.reader.inspect(PrefetchWindow::copies).min(backlog);
+        if backlog == copies {
+            return Ok(());
+        }
+        self.lose(backlog - copies);
         self.tries.clear();
         self.inherited.clear();
-        (self.backlog, self.behind) = (0, true);
+        (self.backlog, self.ages, self.behind) = (copies, Ages::default(), true);
         self.save(Vec::new(), true).await
     }
 
@@ -175,41 +178,88 @@ impl RabbitSource {
             return Err(error);
         }
         let error = Error::Unavailable(format!("RabbitMQ's queue {queue} has been deleted"));
-        if let count @ 1.. = self.reader.inspect(PrefetchWindow::unfinished) {
-            self.count_queue_lost(count).await?;
-        }
+        self.count_queue_lost(self.reader.inspect(PrefetchWindow::unfinished)).await?;
         Err(error)
     }
 
     async fn compact(&mut self) -> AmqpResult<()> {
-        if self.attached.elapsed() > INHERITANCE_TIME && self.reader.lag().borrow().waiting == 0 {
-            self.inherited.clear();
-        }
         let all = self.tries.values().map(|(id, tries)| (id, tries)).chain(&self.inherited);
         let all: Vec<_> = all.map(|(id, tries)| (id.clone(), Some(tries.clone()))).collect();
-        let (totals, backlog) = (&self.totals, self.backlog);
-        let entry = |tries: &[_]| JournalEntry {
+        let (totals, ages, flags) = (&self.totals, &self.ages, self.flags());
+        let entry = |tries: &[_], ids| JournalEntry {
             totals: Cow::Borrowed(totals),
-            backlog,
+            ages: Cow::Borrowed(ages),
             tries: tries.to_vec(),
-            repairs: tries.is_empty().then(|| Cow::Borrowed(&*self.repairs)),
+            ids: Some(ids),
+            repairs: None,
+            ..flags
         };
-        let entries: Vec<_> = all.chunks(TRIES_PER_RECORD).chain([&[][..]]).map(entry).collect();
+        let mut entries: Vec<_> =
+            all.chunks(TRIES_PER_RECORD).map(|tries| entry(tries, IdChanges::default())).collect();
+        entries.extend(self.ids.take_all(IDS_PER_RECORD).into_iter().map(|ids| entry(&[], ids)));
+        if let Some(last) = entries.last_mut() {
+            last.repairs = Some(Cow::Borrowed(&*self.repairs));
+        }
         self.repairs_unsaved = false;
         self.journal.compact(&entries).await
     }
 
+    /// The small values that every record has.
+    fn flags(&self) -> JournalEntry<'static> {
+        JournalEntry {
+            backlog: self.backlog,
+            inexact: self.reader.inspect(|window| window.inexact),
+            limited: !self.is_closing && self.reader.options.facts.may_limit_deliveries(),
+            ..JournalEntry::default()
+        }
+    }
+
     async fn write(&mut self, tries: Vec<(EventId, Option<Tries>)>, confirmed: bool) -> AmqpResult<()> {
-        if self.behind || self.journal.length > RECORDS_MAX + self.tries.len() + self.inherited.len() {
+        let is_settled = self.attached.elapsed() > INHERITANCE_TIME && self.reader.lag().borrow().waiting == 0;
+        if is_settled {
+            self.ids.forget_inherited();
+        }
+        let extra = self.tries.len() + self.inherited.len() + self.ids.count() / IDS_PER_EXTRA_RECORD;
+        if self.behind || self.journal.length > RECORDS_MAX + extra {
+            if is_settled {
+                self.inherited.clear();
+            }
             return self.compact().await;
         }
         for tries in tries.chunks(TRIES_PER_RECORD).chain(tries.is_empty().then_some(&[][..])) {
-            let repairs = take(&mut self.repairs_unsaved).then(|| Cow::Borrowed(&*self.repairs));
-            let (totals, tries) = (Cow::Borrowed(&self.totals), tries.to_vec());
-            let entry = JournalEntry { totals, backlog: self.backlog, tries, repairs };
+            let entry = JournalEntry {
+                totals: Cow::Borrowed(&self.totals),
+                ages: Cow::Borrowed(&self.ages),
+                tries: tries.to_vec(),
+                ids: Some(self.ids.take_unsaved()),
+                repairs: take(&mut self.repairs_unsaved).then(|| Cow::Borrowed(&*self.repairs)),
+                ..self.flags()
+            };
             self.journal.write(&entry).await?;
         }
         if confirmed { self.journal.flush().await } else { Ok(()) }
+    }
+
+    /// Notes the backlog for the next record, less these events, which the totals have but the window still holds.
+    fn note_finishing(&mut self, tags: &[u64]) {
+        let (count, ids) = (tags.len() as u64, &mut self.ids);
+        (self.backlog, self.ages) = self.reader.update(|window| {
+            ids.finish(tags, |fingerprint| window.buffer.has_unnamed(fingerprint));
+            window.saves_soon = ids.is_acking();
+            (window.unfinished().saturating_sub(count), window.ages_after(count))
+        });
+    }
+
+    fn hand_over(&mut self, mut message: Incoming) -> Received {
+        self.ids.hand_over(&mut message);
+        let Incoming { arrival, event } = message;
+        let tries = self.inherited.remove(&event.id);
+        if let Some(tries) = &tries {
+            self.tries.insert(arrival.tag, (event.id.clone(), tries.clone()));
+        }
+        // It is also a stamp for order, which stays ahead of a clock that was set back.
+        let redriven_at = (arrival.since != event.published_at).then(|| arrival.since.min(clock::now()));
+        Received { handle: arrival.tag.to_compact_string(), event: Arc::new(event), tries, redriven_at }
     }
 
     async fn redrive(&mut self, keys: &[LetterKey], replacement: Option<&Event>) -> Result<u64> {
@@ -222,7 +272,7 @@ impl RabbitSource {
 
     /// Saves the present totals and backlog, and waits for the broker to confirm them.
     async fn record_counts(&mut self) -> Result<()> {
-        self.backlog = self.reader.inspect(PrefetchWindow::unfinished);
+        self.note_finishing(&[]);
         self.save(Vec::new(), true).await
     }
 
@@ -231,7 +281,7 @@ impl RabbitSource {
         let broker = self.broker.clone();
         let written = tokio::select! {
             biased;
-            () = broker.publisher.connection.blocked() => None,
+            () = broker.publisher.connections.blocked() => None,
             written = self.write(tries, confirmed) => Some(written),
         };
         self.behind = written.transpose()?.is_none();
@@ -247,10 +297,11 @@ fn tag(handle: &str) -> Result<u64> {
 impl Source for RabbitSource {
     async fn settle(&mut self, settlements: Vec<BrokerChange>, losses: Vec<Loss>) -> Result<()> {
         self.check().await?;
-        let (vanished, grown) = self.reader.update(|window| (take(&mut window.vanished), take(&mut window.grown)));
+        let (vanished, must_save) =
+            self.reader.update(|window| (take(&mut window.vanished), take(&mut window.must_save)));
         if vanished > 0 {
             self.lose(vanished);
-        } else if settlements.is_empty() && losses.is_empty() && !self.behind && !grown {
+        } else if settlements.is_empty() && losses.is_empty() && !self.behind && !must_save {
             self.report();
             return Ok(());
         }
@@ -276,8 +327,7 @@ impl Source for RabbitSource {
                 }
             }
         }
-        // The totals already have the finished events, which have yet to leave the window.
-        self.backlog = self.reader.inspect(PrefetchWindow::unfinished).saturating_sub(finished.len() as u64);
+        self.note_finishing(&finished);
         // The record goes first, so that a crash may count an event twice but never leaves one uncounted. Acks are
         // no more durable than an unconfirmed record, so only attempts and losses are worth waiting for.
         self.save(changed, confirmed).await?;
@@ -290,17 +340,16 @@ impl Source for RabbitSource {
     async fn take(&mut self, max: usize, max_bytes: u64) -> Result<Vec<Received>> {
         let outcome = self.reader.take(max, max_bytes).await;
         let messages = self.explain(outcome).await?;
-        self.activity.published_at(messages.last().map(|message| message.event.published_at));
-        let received = messages.into_iter().map(|message| {
-            let tries = self.inherited.remove(&message.event.id);
-            if let Some(tries) = &tries {
-                self.tries.insert(message.tag, (message.event.id.clone(), tries.clone()));
-            }
-            let (handle, event) = (message.tag.to_compact_string(), Arc::new(message.event));
-            // It is also a stamp for order, which stays ahead of a clock that was set back.
-            Received { handle, event, tries, redriven_at: message.redriven_at.map(|at| at.min(clock::now())) }
-        });
-        Ok(received.collect())
+        let published_at = |Incoming { arrival, event }: &Incoming| match arrival.is_redriven {
+            true => event.published_at,
+            false => arrival.since,
+        };
+        self.activity.published_at(messages.last().map(published_at));
+        let received = messages.into_iter().map(|message| self.hand_over(message)).collect();
+        if self.ids.has_unsaved() {
+            self.save(Vec::new(), false).await?;
+        }
+        Ok(received)
     }
 
     fn totals(&self) -> &Totals {
@@ -308,9 +357,9 @@ impl Source for RabbitSource {
     }
 
     async fn find(&mut self, id: &str) -> Result<Found> {
-        let buffered = |window: &PrefetchWindow| {
-            window.buffer.peek().find(|message| message.event.id == id).map(|message| message.event.published_at)
-        };
+        let fingerprint = self.ids.awaited(id).unwrap_or_else(|| message::fingerprint(id));
+        let is_it = |arrival: &&Arrival| arrival.fingerprint == fingerprint;
+        let buffered = |window: &PrefetchWindow| window.buffer.peek().find(is_it).map(|arrival| arrival.since);
         if let Some(published_at) = self.reader.inspect(buffered) {
             return Ok(Found::Unread { published_at });
         }
@@ -355,6 +404,7 @@ impl Source for RabbitSource {
     }
 
     async fn close(mut self: Box<Self>) {
+        self.is_closing = true;
         if self.reader.check().is_ok()
             && let Err(error) = self.record_counts().await
         {

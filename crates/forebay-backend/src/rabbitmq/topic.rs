@@ -1,12 +1,12 @@
 //! A topic: a fan-out exchange and its subscriptions' queues, or one shared queue.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use forebay_core::capability::{BackendKind, Capability};
-use forebay_core::diagnosis::{Drift, TopicState};
+use forebay_core::diagnosis::{Drift, Hazard, TopicState};
 use forebay_core::event::{Event, NewEvent, Published};
 use forebay_core::settings::{Durability, Start};
 use forebay_core::time::Timestamp;
@@ -14,11 +14,14 @@ use lapin::types::{ShortString, is_sendable_short_string};
 use parking_lot::Mutex;
 
 use super::activity::Activity;
-use super::connection::{ACCESS_REFUSED, AmqpError, ManagedConnection, NOT_FOUND, PRECONDITION_FAILED, call};
-use super::layout::{self, FeedQueues, Marker, QueueKind};
+use super::connection::{ACCESS_REFUSED, AmqpError, NOT_FOUND, PRECONDITION_FAILED, call};
+use super::facts::{QueueFacts, QueueType};
+use super::layout::{self, EVERY_KEY, FOREBAY_KEY, FeedQueues, Marker, QueueKind};
 use super::message::{self, Outgoing};
+use super::pool::ConnectionPool;
 use super::publish::Route;
 use super::reader::{QueueReader, ReaderOptions};
+use super::returned;
 use super::shared::Shared;
 use super::source::RabbitSource;
 use super::unclaimed::Unclaimed;
@@ -34,8 +37,8 @@ struct TopicCache {
     drift: Vec<Drift>,
     /// Ready in the shared queue, or kept for a first subscription.
     ready: u64,
-    /// The queues that this server has bound, to bind again if the exchange is made again.
-    bound: BTreeSet<ShortString>,
+    /// The subscriptions' queues, to bind again if the exchange is made again, and whether each is someone else's.
+    queues: BTreeMap<ShortString, bool>,
     readers: HashMap<String, Weak<QueueReader>>,
     /// For each subscription, held from attaching until the broker has the attachment's events back.
     attach_locks: HashMap<String, Arc<tokio::sync::Mutex<()>>>,
@@ -102,7 +105,7 @@ impl RabbitTopic {
         Ok(topic)
     }
 
-    fn connection(&self) -> &ManagedConnection {
+    fn connection(&self) -> &ConnectionPool {
         &self.broker.consuming
     }
 
@@ -156,16 +159,42 @@ impl RabbitTopic {
         self.cache.lock().missing = matches!(ensured, Err(Error::TopicMissing(_)));
         ensured?;
         let Some(unclaimed) = &self.unclaimed else { return Ok(()) };
-        let bound = self.cache.lock().bound.clone();
-        for queue in bound {
-            match layout::bind(self.connection(), &queue, &self.address).await {
-                Err(error) if error.is(NOT_FOUND) => _ = self.cache.lock().bound.remove(&queue),
+        let (queues, mut left_alone) = (self.cache.lock().queues.clone(), None);
+        for (queue, is_foreign) in queues {
+            let Some(key) = self.binding_key(is_foreign) else {
+                left_alone = Some(queue);
+                continue;
+            };
+            match layout::bind(self.connection(), &queue, &self.address, key).await {
+                Err(error) if error.is(NOT_FOUND) => _ = self.cache.lock().queues.remove(&queue),
                 other => other?,
             }
         }
         let ready = unclaimed.reconcile(self.kind()).await?;
         self.cache.lock().ready = ready;
+        if let Some(queue) = left_alone.filter(|_| ready > 0) {
+            let (exchange, kept) = (&self.address, &unclaimed.queue);
+            let why = format!(
+                "The exchange {exchange} routes some events to no queue, since the bindings of {queue} are its owner's \
+                 to make. Those published through Forebay wait in {kept} ({ready} now), and any others are dropped."
+            );
+            let fix = format!("Bind {queue} for their keys if it should get them, and move or purge {kept}.");
+            self.broker.hazards.repeat(format!("exchange {exchange}"), Hazard { why, fix });
+        }
         Ok(())
+    }
+
+    /// Someone else's queue gets no binding to someone else's exchange: its owner has chosen what it receives.
+    fn binding_key(&self, is_foreign: bool) -> Option<&'static str> {
+        if is_foreign { self.cache.lock().made_by_us.then_some(FOREBAY_KEY) } else { Some(EVERY_KEY) }
+    }
+
+    async fn is_foreign_group(&self, spec: &FeedSpec, queue: &ShortString) -> Result<bool> {
+        Ok(spec.group.is_some() && !Marker::of_queue(queue).is_set(self.connection()).await?)
+    }
+
+    fn is_named_by_user(&self, spec: &FeedSpec) -> bool {
+        self.unclaimed.is_none() || spec.group.is_some()
     }
 
     /// AMQP shows how an object differs only by refusing a declaration of it.
@@ -217,11 +246,33 @@ impl RabbitTopic {
         Ok(FeedQueues { queue, journal: name("state"), dead: name("dead"), queue_marker })
     }
 
-    /// Whether the queue may have a delivery limit that Forebay did not set.
-    async fn may_drop(&self, spec: &FeedSpec, queue: &ShortString) -> Result<bool> {
-        let is_named = self.unclaimed.is_none() || spec.group.is_some();
-        Ok(is_named
-            && (self.kind() == QueueKind::Classic || !Marker::of_queue(queue).is_set(self.connection()).await?))
+    /// Learns what the subscription's queue is like, and makes the queue for copies if it needs one.
+    async fn reader_options(&self, spec: &FeedSpec, queue: &ShortString) -> Result<ReaderOptions> {
+        let (connection, is_named) = (self.connection(), self.is_named_by_user(spec));
+        let facts =
+            if is_named { QueueFacts::learn(connection, queue).await? } else { QueueFacts::of_own(self.kind()) };
+        if facts.kind == QueueType::Stream {
+            let why = format!(
+                "{queue} is a stream, which Forebay cannot read; use a classic or quorum queue, or the exchange that feeds it"
+            );
+            return Err(Error::Invalid(why));
+        }
+        let copies = returned::queue_of(queue);
+        let has_copies = if facts.may_limit_deliveries() {
+            layout::ensure_queue(connection, &copies, QueueKind::Quorum { replicas: None }.arguments()).await?;
+            true
+        } else {
+            is_named && layout::find_queue(connection, &copies).await?.is_some()
+        };
+        Ok(ReaderOptions {
+            subscription: spec.subscription.clone(),
+            queue: queue.clone(),
+            shared: self.unclaimed.is_none(),
+            foreign_group: self.is_foreign_group(spec, queue).await?,
+            facts,
+            returned: has_copies.then_some(copies),
+            lease: spec.lease.clone(),
+        })
     }
 
     /// What a dead owner held must be back in the queue before anything newer is taken from it.
@@ -325,19 +376,25 @@ impl Topic for RabbitTopic {
         let attach_lock = call(async { Ok::<_, AmqpError>(attach_lock.lock_owned().await) }).await?;
         self.check_routing(&spec).await?;
         self.create_subscription(spec.clone()).await?;
-        let queues = self.queues(&spec)?;
+        let mut queues = self.queues(&spec)?;
+        let options = self.reader_options(&spec, &queues.queue).await?;
+        // An older release bound it to someone else's queue too.
+        if let Some(queue_marker) = queues.queue_marker.take_if(|_| options.foreign_group) {
+            queue_marker.clear(self.connection()).await?;
+        }
+        let is_new = layout::find_queue(self.connection(), &queues.journal).await?.is_none();
         let side = |queue| layout::ensure_queue(self.connection(), queue, self.kind().arguments());
         tokio::try_join!(side(&queues.journal), side(&queues.dead))?;
         self.await_handover(&queues.journal).await?;
-        let shared = self.unclaimed.is_none();
-        if !shared {
+        if !options.shared {
             self.await_handover(&queues.queue).await?;
         }
-        let may_drop = self.may_drop(&spec, &queues.queue).await?;
-        let options = ReaderOptions { queue: queues.queue.clone(), shared, may_drop, lease: spec.lease };
+        if let Some(copies) = &options.returned {
+            self.await_handover(copies).await?;
+        }
+        let (broker, activity) = (self.broker.clone(), self.activity.clone());
         let (parts, reader) =
-            RabbitSource::open(self.broker.clone(), &self.name, queues, options, attach_lock, self.activity.clone())
-                .await?;
+            RabbitSource::open(broker, &self.name, queues, is_new, options, attach_lock, activity).await?;
         self.cache.lock().readers.insert(spec.subscription, Arc::downgrade(&reader));
         broker::attach(&self.broker.scratch, parts).await
     }
@@ -350,25 +407,35 @@ impl Topic for RabbitTopic {
             Some(_) => layout::ensure_named_queue(self.connection(), &queue, self.named_kind()).await?,
             None => _ = layout::ensure_queue(self.connection(), &queue, self.kind().arguments()).await?,
         }
-        let bind = layout::bind(self.connection(), &queue, &self.address);
-        match spec.start {
-            Start::Latest => bind.await?,
-            _ => unclaimed.move_and_bind(&queue, bind).await?,
+        let is_foreign = self.is_foreign_group(&spec, &queue).await?;
+        if is_foreign {
+            self.check_marker().await?;
         }
-        self.cache.lock().bound.insert(queue);
+        if let Some(key) = self.binding_key(is_foreign) {
+            let bind = layout::bind(self.connection(), &queue, &self.address, key);
+            match spec.start {
+                Start::Latest => bind.await?,
+                _ => unclaimed.move_and_bind(&queue, bind).await?,
+            }
+        }
+        self.cache.lock().queues.insert(queue, is_foreign);
         Ok(())
     }
 
     async fn delete_subscription(&self, spec: FeedSpec) -> Result<()> {
         let (connection, queues) = (self.connection(), self.queues(&spec)?);
+        if self.is_named_by_user(&spec) {
+            returned::give_back(&self.broker, &queues.queue).await?;
+        }
         if let Some(unclaimed) = &self.unclaimed {
-            self.cache.lock().bound.remove(&queues.queue);
+            self.cache.lock().queues.remove(&queues.queue);
             unclaimed.forget_queue(&queues.queue);
-            if spec.group.is_some() {
-                layout::unbind(connection, &queues.queue, &self.address).await?;
-                layout::delete_named_queue(connection, &queues.queue).await?;
-            } else {
+            if spec.group.is_none() {
                 layout::delete_queue(connection, &queues.queue).await?;
+            } else if !self.is_foreign_group(&spec, &queues.queue).await? {
+                layout::delete_named_queue(connection, &queues.queue).await?;
+            } else if self.marker().is_set(connection).await? {
+                layout::unbind(connection, &queues.queue, &self.address).await?;
             }
         }
         layout::delete_queue(connection, &queues.dead).await?;

@@ -3,17 +3,16 @@
 
 use std::sync::Arc;
 
-use lapin::message::Delivery;
 use lapin::types::{AMQPValue, ShortString};
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
 
-use super::connection::{AmqpError, AmqpResult, NOT_FOUND, call};
+use super::connection::{AmqpError, AmqpResult, call};
 use super::layout::{self, QueueKind};
 use super::message::Outgoing;
 use super::publish::Route;
-use super::scan::Scan;
 use super::shared::Shared;
+use super::transfer::{as_it_was, move_all};
 
 /// Publishes wait while these are moved, so there must be few enough to move in seconds.
 const EVENTS_MAX: i64 = 100_000;
@@ -21,15 +20,11 @@ const BYTES_MAX: i64 = 256 * 1024 * 1024;
 
 pub struct Unclaimed {
     broker: Arc<Shared>,
-    queue: ShortString,
+    pub queue: ShortString,
     /// The first subscription's queue.
     first_queue: Mutex<Option<ShortString>>,
     /// Publishes take it to read and a move to write, so that no newer event reaches that queue before the kept ones.
     order: RwLock<()>,
-}
-
-fn as_it_was(delivery: Delivery) -> Outgoing {
-    Outgoing { routing_key: delivery.routing_key, body: delivery.data.into(), properties: delivery.properties }
 }
 
 impl Unclaimed {
@@ -65,7 +60,7 @@ impl Unclaimed {
         let first_queue = self.first_queue.lock().clone();
         let Some(first_queue) = first_queue.filter(|_| kept > 0) else { return Ok(kept.into()) };
         let _order = self.order.write().await;
-        self.move_to(&first_queue).await.map(|()| 0)
+        move_all(&self.broker, &self.queue, &first_queue).await.map(|()| 0)
     }
 
     /// Gives the kept events to a subscription's queue, and then lets `bind` open it to new ones.
@@ -77,30 +72,13 @@ impl Unclaimed {
         let _order = self.order.write().await;
         let first_queue = self.first_queue.lock().get_or_insert_with(|| queue.clone()).clone();
         if first_queue == *queue {
-            self.move_to(queue).await?;
+            move_all(&self.broker, &self.queue, queue).await?;
         }
         bind.await
     }
 
     pub fn forget_queue(&self, queue: &ShortString) {
         self.first_queue.lock().take_if(|first_queue| first_queue == queue);
-    }
-
-    async fn move_to(&self, first_queue: &ShortString) -> AmqpResult<()> {
-        let mut scan = match Scan::start(&self.broker.consuming, &self.queue).await {
-            Err(error) if error.is(NOT_FOUND) => return Ok(()),
-            other => other?,
-        };
-        let mut batch = Vec::new();
-        while let Some(delivery) = scan.next().await? {
-            batch.push(delivery);
-            if scan.is_between_batches() {
-                let tags: Vec<u64> = batch.iter().map(|delivery| delivery.delivery_tag).collect();
-                self.broker.publisher.store(first_queue, batch.drain(..).map(as_it_was).collect()).await?;
-                scan.acknowledge(tags).await?;
-            }
-        }
-        scan.finish().await
     }
 
     pub async fn delete(&self) -> AmqpResult<()> {

@@ -142,6 +142,8 @@ pub struct BackendView {
     /// Why it cannot be used, with no secret in it.
     pub error: Option<String>,
     pub hazard: Option<Hazard>,
+    /// Which of its limits keeps events from their consumers.
+    pub limit_reached: Option<Hazard>,
 }
 
 /// How a broker is set up so that it can drop what Forebay keeps there. Each field is a sentence.

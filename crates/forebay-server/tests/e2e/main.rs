@@ -41,6 +41,8 @@ mod patterns;
 mod protean;
 mod publish;
 mod push;
+#[cfg(feature = "rabbitmq")]
+mod rabbitmq;
 mod refused_writes;
 mod repair;
 mod search;

@@ -1,5 +1,6 @@
 //! Pushing events to a target, and reading its answer as an outcome.
 
+mod content_encoding;
 mod headers;
 mod signature;
 
@@ -165,7 +166,7 @@ impl Target {
     }
 
     fn request(&self, deliveries: &[Delivery], decoded_since: Timestamp) -> Request<Full<Bytes>> {
-        let deliveries = &*self.as_forwarded(deliveries);
+        let (whole, deliveries) = (deliveries, &*self.as_forwarded(deliveries));
         let mut headers = HeaderMap::with_capacity(self.headers.len() + 10);
         for (name, value) in &self.headers {
             headers.insert(name, value.clone());
@@ -173,6 +174,7 @@ impl Target {
         let body = match deliveries {
             [delivery] if !self.batches => {
                 headers::describe(delivery, decoded_since, &mut headers);
+                content_encoding::describe(&whole[0].event, &mut headers);
                 delivery.event.body.clone()
             }
             _ => {

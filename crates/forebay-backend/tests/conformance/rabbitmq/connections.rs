@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use forebay_backend::{Error, FeedSpec};
 use forebay_core::feed::Request;
 use forebay_core::ledger::Disposition;
-use forebay_core::settings::Start;
+use forebay_core::settings::{Durability, Start};
+use futures_util::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
@@ -60,6 +61,27 @@ async fn a_wrong_password_is_named_without_the_secret() {
     let backend = rig.connect(&rig.url().replace(":guest@", ":hunter2@"), &[]);
     let problem = until("the problem", async || backend.problem()).await;
     assert!(problem.contains("password is wrong") && !problem.contains("hunter2"), "{problem}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn there_can_be_more_subscriptions_than_a_connection_has_channels() {
+    let (mut rig, _) = start().await;
+    rig.backend = rig.connect(&format!("{}?channel_max=12", rig.url()), &[]);
+    let spec = topic_spec(&["durability"], |topic| topic.durability = Some(Durability::Memory));
+    let topic = rig.backend.open_topic(&rig.name, spec).await.unwrap();
+    let labels: Vec<String> = (0..30).map(|number| number.to_string()).collect();
+    let readers = join_all(labels.iter().map(|label| rig.reader(&topic, label))).await;
+    publish(&topic, 0..2).await;
+    for mut reader in readers {
+        let held = reader.expect(0..2).await;
+        reader.change([held[0].finish(Disposition::Acked), held[1].dead_letter(1, "500")]).await;
+        reader.close().await;
+    }
+    let other = rig.second_backend();
+    for label in &labels {
+        rig.feed_spec(label, Start::Earliest).await.lease.unwrap().release().await;
+        own(&*other, &rig.subscription(label), "http://127.0.0.1:2").await;
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

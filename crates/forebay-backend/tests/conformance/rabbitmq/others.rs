@@ -125,8 +125,7 @@ async fn an_event_near_someone_elses_delivery_limit_is_not_dropped() {
 #[tokio::test(flavor = "multi_thread")]
 async fn what_someone_else_made_shows_its_drift_and_is_never_deleted() {
     let (rig, native) = start().await;
-    let durable = lapin::options::ExchangeDeclareOptions { durable: true, ..Default::default() };
-    native.0.exchange_declare((*rig.name).into(), ExchangeKind::Topic, durable, table([])).await.unwrap();
+    native.declare_exchange(&rig.name, ExchangeKind::Topic).await;
     native.declare(&rig.name, table([])).await;
     let (exchange, mut reader, _) = rig.filled(1).await;
     assert_eq!(exchange.state().drift[0].theirs, "topic");
@@ -171,8 +170,7 @@ async fn the_default_retention_spares_a_queue_that_someone_else_made() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_direct_exchange_is_refused_rather_than_read_in_vain() {
     let (rig, native) = start().await;
-    let durable = lapin::options::ExchangeDeclareOptions { durable: true, ..Default::default() };
-    native.0.exchange_declare((*rig.name).into(), ExchangeKind::Direct, durable, table([])).await.unwrap();
+    native.declare_exchange(&rig.name, ExchangeKind::Direct).await;
     let refusal = rig.topic().await.attach(rig.feed_spec("a", Start::Earliest).await).await;
     assert!(matches!(refusal, Err(Error::Invalid(why)) if why.contains("direct exchange")));
 }

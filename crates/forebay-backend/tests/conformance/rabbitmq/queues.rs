@@ -6,7 +6,7 @@ use forebay_core::ledger::{Disposition, LossReason};
 use forebay_core::settings::{Durability, Start};
 use lapin::types::AMQPValue;
 
-use super::{own_queue, queue_spec, queue_topic, start, table, text};
+use super::{journal_queue, own_queue, queue_spec, queue_topic, start, table, text};
 use crate::rig::{numbered, publish, topic_spec, until};
 
 #[tokio::test(flavor = "multi_thread")]
@@ -47,11 +47,12 @@ async fn a_queue_that_is_deleted_while_nobody_is_attached_has_its_events_counted
 #[tokio::test(flavor = "multi_thread")]
 async fn a_backlog_that_grows_while_nothing_is_settled_is_counted_after_a_crash_and_a_deletion() {
     let (rig, native) = start().await;
-    let (topic, mut reader, _) = rig.filled(1).await;
-    let journal = own_queue(&rig).replace("forebay.queue/", "forebay.state/");
+    let ((topic, mut reader, _), journal) = (rig.filled(0).await, journal_queue(&rig));
+    let records = native.ready(&journal).await;
+    publish(&topic, 0..1).await;
     until("the backlog to be saved", async || {
         reader.exchange(Request::default()).await.unwrap();
-        (native.ready(&journal).await > 0).then_some(())
+        (native.ready(&journal).await > records).then_some(())
     })
     .await;
     drop(reader);
@@ -69,6 +70,24 @@ async fn events_purged_by_someone_else_are_counted_as_lost() {
     reader.expect_waiting(3000 - purged).await;
     reader.change([]).await;
     assert_eq!(reader.status.tally.lost, purged);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_purge_while_nobody_is_attached_leaves_the_ledger_inexact() {
+    let (rig, native) = start().await;
+    let (topic, mut reader, _) = rig.filled(5).await;
+    reader.take(5).await;
+    reader.close().await;
+    let reader = rig.reader(&topic, "a").await;
+    assert!(!reader.extent.borrow().inexact);
+    reader.close().await;
+    until("the events to be back", async || (native.ready(&own_queue(&rig)).await == 5).then_some(())).await;
+    native.0.queue_purge(own_queue(&rig).into(), Default::default()).await.unwrap();
+    for _ in 0..2 {
+        let reader = rig.reader(&topic, "a").await;
+        assert!(reader.extent.borrow().inexact);
+        reader.close().await;
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -149,7 +168,7 @@ async fn the_journal_is_compacted_and_keeps_the_account_and_tries() {
         reader.ack(one).await;
     }
     reader.close().await;
-    assert!(native.ready(&own_queue(&rig).replace(".queue/", ".state/")).await < 200);
+    assert!(native.ready(&journal_queue(&rig)).await < 200);
     let mut reader = rig.reader(&topic, "a").await;
     assert_eq!((reader.status.tally.acked, reader.expect([0]).await[0].attempts()), (COUNT - 1, 2));
 }

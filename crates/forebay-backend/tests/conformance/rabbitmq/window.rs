@@ -8,7 +8,7 @@ use lapin::BasicProperties;
 
 use super::{own_queue, start};
 use crate::reader::{Reader, numbers};
-use crate::rig::{publish, topic_spec, until};
+use crate::rig::{number, publish, topic_spec, until};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn unfinished_events_do_not_stall_those_behind_them_and_come_back_in_order() {
@@ -23,6 +23,36 @@ async fn unfinished_events_do_not_stall_those_behind_them_and_come_back_in_order
         reader = rig.reader(&topic, "a").await;
         assert_eq!(numbers(&reader.take(count as usize).await), (0..count).collect::<Vec<_>>());
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn events_held_on_several_channels_are_finished_and_come_back_in_order() {
+    const COUNT: u64 = 34_000;
+    let (rig, _) = start().await;
+    let (topic, mut reader, _) = rig.filled(0).await;
+    for first in (0..COUNT).step_by(1000) {
+        publish(&topic, first..first + 1000).await;
+    }
+    let mut held = reader.expect(0..COUNT).await;
+    let is_finished = |number: &u64| *number < 10 || number.is_multiple_of(500) || *number >= COUNT - 10;
+    held.retain(|held| is_finished(&number(&held.event)));
+    reader.ack(&held).await;
+    drop(reader);
+    rig.reader(&topic, "a").await.expect((0..COUNT).filter(|number| !is_finished(number))).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn max_unacked_holds_back_the_rest_and_says_so() {
+    let (mut rig, native) = start().await;
+    rig.backend = rig.connect(&rig.url(), &[("max_unacked", "20")]);
+    let (_topic, mut reader, _) = rig.filled(30).await;
+    let held = reader.take(20).await;
+    let limit = until("the limit to be reported", async || rig.backend.limit_reached()).await;
+    assert!(limit.why.contains("holds 20 unfinished") && limit.fix.contains("max_unacked"), "{limit:?}");
+    assert_eq!(native.ready(&own_queue(&rig)).await, 10);
+    reader.ack(&held).await;
+    reader.expect(20..30).await;
+    until("the report to end", async || rig.backend.limit_reached().is_none().then_some(())).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

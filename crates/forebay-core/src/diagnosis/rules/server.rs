@@ -21,6 +21,7 @@ type ServerRule = fn(&Survey, FindingState) -> Verdict;
 pub const BACKEND_RULES: &[(FindingKind, BackendRule)] = &[
     (kind("backend-down", Critical, 1), backend_down),
     (kind("broker-unsafe", Warning, 1), broker_unsafe),
+    (kind("broker-limit", Warning, 1), broker_limit),
     (kind("definition-not-shared", Warning, 1), super::sharing::definition_not_shared),
 ];
 pub const SERVER_RULES: &[(FindingKind, ServerRule)] = &[(kind("draining", Warning, 0), draining)];
@@ -51,6 +52,14 @@ fn broker_unsafe(backend: &BackendView, _: &Survey, finding: FindingState) -> Ve
     finding.raise(|| {
         let explanation = Explanation::new(&hazard.why, &hazard.fix).mending(Fault::BrokerSettings);
         ("It is set up so that it can drop events that it has accepted.".into(), explanation)
+    })
+}
+
+fn broker_limit(backend: &BackendView, _: &Survey, finding: FindingState) -> Verdict {
+    let Some(limit) = &backend.limit_reached else { return Clear };
+    finding.raise(|| {
+        let explanation = Explanation::new(&limit.why, &limit.fix).mending(Fault::BrokerSettings);
+        ("A limit on what can be held there keeps events from their consumers.".into(), explanation)
     })
 }
 

@@ -22,7 +22,11 @@ fn each_fault_is_raised_on_its_subject_and_clears_with_its_cause() {
             Arc::make_mut(&mut survey.topics[0].resolved).settings.expect_every = Some(Duration::from_secs(1));
         }),
         ("backend-down", "events", "cannot be used", |survey| {
-            survey.backends.push(BackendView { name: "events".into(), error: Some("refused".into()), hazard: None });
+            survey.backends.push(BackendView {
+                name: "events".into(),
+                error: Some("refused".into()),
+                ..Default::default()
+            });
         }),
         ("disk-low", "embedded", "1.0 MiB free", |survey| {
             survey.disk = Some(DiskView { free_bytes: 1 << 20, total_bytes: 1 << 40, used_bytes: 0, full: false });

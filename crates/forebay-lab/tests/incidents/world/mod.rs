@@ -159,7 +159,7 @@ impl World {
         let backend = |name: &str| {
             let hazard = self.state.brokers.get(name).and_then(|broker| broker.hazard.as_ref());
             let hazard = hazard.map(|hazard| Hazard { why: hazard.why.clone(), fix: hazard.fix.clone() });
-            BackendView { name: name.into(), error: self.state.outage(name).cloned(), hazard }
+            BackendView { name: name.into(), error: self.state.outage(name).cloned(), hazard, limit_reached: None }
         };
         Survey {
             engine: self.config.engine.clone(),

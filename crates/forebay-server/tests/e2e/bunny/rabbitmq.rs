@@ -1,44 +1,7 @@
 //! What only a broker can do: go away, lose a queue, and have other clients.
 
-use lapin::options::{BasicGetOptions, QueueDeclareOptions};
-use lapin::types::AMQPValue;
-use lapin::{BasicProperties, Channel, Connection};
-use tokio::runtime::Runtime;
-
 use super::{Bunny, Store, amqp_url, queue};
-use crate::harness::{Cable, Target, json, until, until_some};
-
-/// Another AMQP client.
-struct Neighbour {
-    channel: Channel,
-    runtime: Runtime,
-}
-
-impl Neighbour {
-    fn connect() -> Self {
-        let runtime = Runtime::new().unwrap();
-        let open = async { Connection::connect(&amqp_url(), Default::default()).await?.create_channel().await };
-        Self { channel: runtime.block_on(open).unwrap(), runtime }
-    }
-
-    fn declare(&self, queue: &str, kind: Option<&str>) {
-        let mut arguments = lapin::types::FieldTable::default();
-        kind.map(|kind| arguments.insert("x-queue-type".into(), AMQPValue::LongString(kind.into())));
-        let durable = QueueDeclareOptions { durable: true, ..Default::default() };
-        self.runtime.block_on(self.channel.queue_declare(queue.into(), durable, arguments)).unwrap();
-    }
-
-    fn send(&self, queue: &str, body: &str) {
-        let (options, properties) = (Default::default(), BasicProperties::default());
-        let sending = self.channel.basic_publish("".into(), queue.into(), options, body.as_bytes(), properties);
-        self.runtime.block_on(sending).unwrap();
-    }
-
-    fn get(&self, queue: &str) -> lapin::message::Delivery {
-        let get = || self.runtime.block_on(self.channel.basic_get(queue.into(), BasicGetOptions { no_ack: true }));
-        until_some("a message", || get().unwrap()).delivery
-    }
-}
+use crate::harness::{Cable, Neighbour, Target, json, until};
 
 #[test]
 fn without_its_broker_it_answers_502_and_then_recovers() {
@@ -69,7 +32,7 @@ fn a_deleted_queue_is_made_again_and_its_subscriber_resumes() {
     let bunny = Bunny::start(Store::RabbitMq, file);
     bunny.publish(&queue, "before");
     bunny.server.settles(&queue, &[("acked", 1), ("pending", 0)]);
-    neighbour.runtime.block_on(neighbour.channel.queue_delete((*queue).into(), Default::default())).unwrap();
+    neighbour.delete(&queue);
     bunny.publish(&queue, "after");
     assert_eq!(target.receives(2)[1].body, "after");
 }

@@ -10,6 +10,8 @@
 #![allow(dead_code, unused_imports, reason = "a toolbox for every test module")]
 
 mod broker;
+#[cfg(feature = "rabbitmq")]
+mod neighbour;
 mod request;
 mod server;
 mod store;
@@ -22,6 +24,8 @@ use std::time::{Duration, Instant};
 
 pub(crate) use broker::on_each_broker;
 pub use broker::{Cable, broker_url, fresh_name, on_broker};
+#[cfg(feature = "rabbitmq")]
+pub use neighbour::Neighbour;
 pub use request::{Reply, Request};
 pub use rustix::process::Signal;
 pub use serde_json::{Value, json};
