@@ -36,6 +36,6 @@ pub mod signs;
 pub mod stats;
 pub mod time;
 pub mod trim;
-pub mod webhook;
 pub mod unstored;
+pub mod webhook;
 pub mod workload;

@@ -11,6 +11,7 @@ use lapin::uri::AMQPUri;
 use lapin::{Channel, Connection, ConnectionProperties, ErrorKind};
 use parking_lot::Mutex;
 
+use super::open_connection::OpenConnection;
 use crate::tls::TlsFiles;
 use crate::{Error, Result};
 
@@ -18,7 +19,6 @@ pub const CALL_TIMEOUT: Duration = Duration::from_secs(8);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(6);
 /// A failure to connect answers every caller for this long.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 const HEARTBEAT_SECONDS: u16 = 5;
 
 pub const BLOCKED: &str = "RabbitMQ has raised a memory or disk alarm, and takes no publishes until it clears";
@@ -137,7 +137,7 @@ impl Endpoint {
 pub struct ManagedConnection {
     endpoint: Endpoint,
     name: &'static str,
-    current: Mutex<Option<Arc<Connection>>>,
+    current: Mutex<Option<Arc<OpenConnection>>>,
     /// Held while connecting.
     last_failure: tokio::sync::Mutex<Option<(Instant, AmqpError)>>,
     closed: AtomicBool,
@@ -153,26 +153,26 @@ impl ManagedConnection {
         *self.endpoint.password.lock() = password.into();
     }
 
-    fn live(&self) -> Option<Arc<Connection>> {
-        self.current.lock().clone().filter(|connection| connection.status().connected())
+    fn live(&self) -> Option<Arc<OpenConnection>> {
+        self.current.lock().clone().filter(|open| open.connection.status().connected())
     }
 
     pub fn is_blocked(&self) -> bool {
-        self.live().is_some_and(|connection| connection.status().blocked())
+        self.live().is_some_and(|open| open.connection.status().blocked())
     }
 
     pub fn is_connected(&self) -> bool {
         self.live().is_some()
     }
 
-    pub async fn get(&self) -> AmqpResult<Arc<Connection>> {
+    pub async fn get(&self) -> AmqpResult<Arc<OpenConnection>> {
         match self.live() {
             Some(connection) => Ok(connection),
             None => call(self.reconnect()).await,
         }
     }
 
-    async fn reconnect(&self) -> AmqpResult<Arc<Connection>> {
+    async fn reconnect(&self) -> AmqpResult<Arc<OpenConnection>> {
         let mut last_failure = self.last_failure.lock().await;
         if let Some(connection) = self.live() {
             return Ok(connection);
@@ -183,17 +183,24 @@ impl ManagedConnection {
         if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| at.elapsed() < RECONNECT_PAUSE) {
             return Err(error.clone());
         }
-        let connected = self.endpoint.connect(self.name).await.map(Arc::new);
+        let connected = self.endpoint.connect(self.name).await.map(OpenConnection::new).map(Arc::new);
         *self.current.lock() = connected.clone().ok();
         *last_failure = connected.clone().err().map(|error| (Instant::now(), error));
         connected
     }
 
-    /// `None` if the connection has all the channels that the broker allows.
-    pub async fn channel(&self) -> AmqpResult<Option<Channel>> {
-        match self.get().await?.create_channel().await {
-            Err(error) if matches!(error.kind(), ErrorKind::ChannelsLimitReached) => Ok(None),
-            created => Ok(Some(created?)),
+    /// `None` if the connection has all the channels that the broker allows. One that is full and that `is_spent`
+    /// gives way to a new one, and lasts as long as its channels.
+    pub async fn channel(&self, is_spent: fn(&OpenConnection) -> bool) -> AmqpResult<Option<Channel>> {
+        loop {
+            let open = self.get().await?;
+            let channel = open.channel().await?;
+            if channel.is_some() || !is_spent(&open) {
+                return Ok(channel);
+            }
+            if self.current.lock().take_if(|current| Arc::ptr_eq(current, &open)).is_some() {
+                tokio::spawn(open.close_once_unused());
+            }
         }
     }
 
@@ -201,7 +208,7 @@ impl ManagedConnection {
         self.closed.store(true, Ordering::Relaxed);
         let connection = self.current.lock().take();
         if let Some(connection) = connection {
-            let _ = tokio::time::timeout(CLOSE_TIMEOUT, connection.close(200, "OK".into())).await;
+            connection.close().await;
         }
     }
 }

@@ -19,6 +19,7 @@ mod journal;
 mod layout;
 mod message;
 mod notices;
+mod open_connection;
 mod peers;
 mod pool;
 mod publish;
@@ -117,7 +118,7 @@ impl Backend for RabbitMq {
     }
 
     fn set_password(&self, password: &forebay_core::settings::Secret) {
-        self.broker.consuming.set_password(password.expose());
+        self.broker.consuming.first.set_password(password.expose());
     }
 
     async fn close(&self) {

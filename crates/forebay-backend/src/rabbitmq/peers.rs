@@ -130,13 +130,14 @@ impl Peers {
         }
         let (connection, exchange) = (&self.broker.consuming, EXCHANGE.into());
         let queue = layout::name("server", &[&format!("{:016x}", fastrand::u64(..))]);
-        let channel = connection.channel().await?;
+        let channel = connection.lasting_channel().await?;
         let temporary = QueueDeclareOptions { exclusive: true, auto_delete: true, ..QueueDeclareOptions::default() };
         channel.queue_declare(queue.clone(), temporary, QueueKind::Classic.arguments()).await?;
         let no_ack = BasicConsumeOptions { no_ack: true, ..BasicConsumeOptions::default() };
         let consumer = channel.basic_consume(queue.clone(), "forebay".into(), no_ack, Default::default()).await?;
         layout::declare_exchange(connection, &exchange).await?;
-        layout::bind(connection, &queue, &exchange, layout::EVERY_KEY).await?;
+        // Only its own connection may bind an exclusive queue.
+        channel.queue_bind(queue, exchange, layout::EVERY_KEY.into(), Default::default(), Default::default()).await?;
         self.broker.spawn(self.clone().receive(consumer));
         *listening = Some(channel);
         Ok(true)

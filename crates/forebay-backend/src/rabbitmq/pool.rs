@@ -9,10 +9,11 @@ use lapin::Channel;
 use parking_lot::Mutex;
 
 use super::connection::{AmqpError, AmqpResult, Endpoint, ManagedConnection, call};
+use super::open_connection::OpenConnection;
 
 const CONNECTIONS_MAX: usize = 1000;
 /// A subscription's share of its connection: one channel for its lease, and the rest for its topics.
-const CHANNELS_PER_SUBSCRIPTION: u16 = 4;
+const CHANNELS_PER_SUBSCRIPTION: usize = 4;
 const ALARM_TICK: Duration = Duration::from_millis(250);
 
 struct Member {
@@ -47,13 +48,16 @@ pub struct ConnectionPool {
     name: &'static str,
     pub first: Arc<ManagedConnection>,
     members: Mutex<Members>,
+    /// For channels that are soon closed, often by a refusal, which would use up the numbers of the others.
+    spare: Arc<ManagedConnection>,
 }
 
 impl ConnectionPool {
     pub fn new(endpoint: Endpoint, name: &'static str) -> Self {
         let first = Arc::new(ManagedConnection::new(endpoint.clone(), name));
         let all = vec![Member { connection: first.clone(), subscriptions: 0 }];
-        Self { endpoint, name, first, members: Mutex::new(Members { all, ..Members::default() }) }
+        let spare = Arc::new(ManagedConnection::new(endpoint.clone(), name));
+        Self { endpoint, name, first, spare, members: Mutex::new(Members { all, ..Members::default() }) }
     }
 
     /// The connection at `index`, which is added if it is the next.
@@ -85,7 +89,7 @@ impl ConnectionPool {
             loop {
                 let index = order.next().or_else(|| added.next()).unwrap_or(CONNECTIONS_MAX);
                 let connection = self.member(&mut self.members.lock(), index)?;
-                if let Some(channel) = connection.channel().await? {
+                if let Some(channel) = connection.channel(OpenConnection::has_lost_half).await? {
                     return AmqpResult::Ok((index, channel));
                 }
             }
@@ -93,8 +97,13 @@ impl ConnectionPool {
         .await
     }
 
-    /// A channel of the caller's own, which closes when it is dropped. Any refusal by the broker closes it too.
+    /// A channel for a few calls, which closes when it is dropped. Any refusal by the broker closes it too.
     pub async fn channel(&self) -> AmqpResult<Channel> {
+        call(self.spare.channel(|_| true)).await?.ok_or_else(|| AmqpError::new("RabbitMQ allows no channel"))
+    }
+
+    /// The same, for one that is kept.
+    pub async fn lasting_channel(&self) -> AmqpResult<Channel> {
         Ok(self.open(None).await?.1)
     }
 
@@ -106,8 +115,7 @@ impl ConnectionPool {
 
     /// The channel for a subscription's lease. Its connection is the subscription's until [`Self::unassign`].
     pub async fn assign(&self, subscription: &str) -> AmqpResult<Channel> {
-        let channels = self.first.get().await?.configuration().channel_max();
-        let most = usize::from(channels / CHANNELS_PER_SUBSCRIPTION).max(1);
+        let most = (self.first.get().await?.channel_max() / CHANNELS_PER_SUBSCRIPTION).max(1);
         let chosen = {
             let mut members = self.members.lock();
             let with_room = members.all.iter().position(|member| member.subscriptions < most);
@@ -140,7 +148,7 @@ impl ConnectionPool {
         let all: Vec<Arc<ManagedConnection>> = {
             let mut members = self.members.lock();
             members.closed = true;
-            members.all.iter().map(|member| member.connection.clone()).collect()
+            members.all.iter().map(|member| member.connection.clone()).chain([self.spare.clone()]).collect()
         };
         join_all(all.into_iter().map(|connection| async move { connection.close().await })).await;
     }

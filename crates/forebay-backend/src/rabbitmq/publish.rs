@@ -78,7 +78,7 @@ impl Publisher {
     }
 
     pub async fn confirming_channel(&self) -> AmqpResult<Channel> {
-        let channel = self.connections.channel().await?;
+        let channel = self.connections.lasting_channel().await?;
         call(channel.confirm_select(Default::default())).await?;
         Ok(channel)
     }

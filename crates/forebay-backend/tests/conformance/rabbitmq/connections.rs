@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use forebay_backend::{Error, FeedSpec};
+use forebay_backend::{Claim, Error, FeedSpec, TopicSpec};
 use forebay_core::feed::Request;
 use forebay_core::ledger::Disposition;
 use forebay_core::settings::{Durability, Start};
@@ -82,6 +82,24 @@ async fn there_can_be_more_subscriptions_than_a_connection_has_channels() {
         rig.feed_spec(label, Start::Earliest).await.lease.unwrap().release().await;
         own(&*other, &rig.subscription(label), "http://127.0.0.1:2").await;
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn refusals_use_up_no_channels_and_answer_no_later_call() {
+    let (rig, _) = start().await;
+    let (backend, subscription) = (rig.connect(&format!("{}?channel_max=12", rig.url()), &[]), rig.subscription("a"));
+    let (me, missing) = ("http://127.0.0.1:2", TopicSpec { create: false, ..topic_spec(&[], |_| {}) });
+    let kept = own(&*backend, &rig.subscription("kept"), me).await;
+    let theirs = own(&*rig.backend, &subscription, "http://127.0.0.1:1").await;
+    for _ in 0..40 {
+        let opened = backend.open_topic(&rig.name, missing.clone()).await;
+        assert_eq!(opened.err(), Some(Error::TopicMissing(rig.name.clone())));
+        assert!(matches!(backend.coordinator().unwrap().claim(&subscription, me).await, Ok(Claim::Held(_))));
+    }
+    theirs.release().await;
+    own(&*backend, &subscription, me).await;
+    publish(&backend.open_topic(&rig.name, topic_spec(&[], |_| {})).await.unwrap(), 0..1).await;
+    assert!(kept.is_valid());
 }
 
 #[tokio::test(flavor = "multi_thread")]

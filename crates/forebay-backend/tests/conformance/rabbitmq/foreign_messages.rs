@@ -6,7 +6,8 @@ use forebay_backend::clock;
 use forebay_core::event::EventId;
 use forebay_core::ledger::Disposition;
 use lapin::BasicProperties;
-use serde_json::json;
+use lapin::options::BasicNackOptions;
+use serde_json::{Value, json};
 
 use super::{journal_queue, own_queue, queue_topic, start, table, text, topic_on};
 use crate::reader::Held;
@@ -145,13 +146,15 @@ async fn a_finished_id_is_soon_kept_from_a_later_identical_message() {
     native.fill(&own_queue(&rig), 0..1).await;
     let first = reader.take(1).await;
     reader.ack(&first).await;
-    let journal = journal_queue(&rig);
-    let written = native.ready(&journal).await;
-    until("another record", async || {
+    until("a record that the ack is over", async || {
         reader.change([]).await;
-        (native.ready(&journal).await > written).then_some(())
+        let message = native.0.basic_get(journal_queue(&rig).into(), Default::default()).await.unwrap()?;
+        let record: Value = serde_json::from_slice(&message.delivery.data).unwrap();
+        (record["state"]["account"]["tally"]["acked"] == 1 && record["state"]["ids"]["acking"] == json!([]))
+            .then_some(())
     })
     .await;
+    native.0.basic_nack(0, BasicNackOptions { multiple: true, requeue: true }).await.unwrap();
     native.fill(&own_queue(&rig), 0..1).await;
     until("it to be read ahead", async || (native.ready(&own_queue(&rig)).await == 0).then_some(())).await;
     drop(reader);
