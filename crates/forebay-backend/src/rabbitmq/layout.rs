@@ -1,5 +1,7 @@
 //! The queues and exchanges that Forebay uses, and how they come to exist. Their names are a stored format.
 
+use std::time::{Duration, Instant};
+
 use forebay_core::settings::{Durability, TopicSettings};
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, MAX_SHORT_STRING_LENGTH, ShortString};
@@ -14,6 +16,9 @@ pub const DELIVERY_LIMIT: i32 = i32::MAX;
 pub const EVERY_KEY: &str = "#";
 /// For someone else's queue on a fan-out exchange, which ignores keys. It tells this binding from the owner's.
 pub const FOREBAY_KEY: &str = "forebay";
+
+/// How long to wait for a dead owner's consumer to go, before taking it for someone else's.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// `forebay.ROLE/PART/...`; no topic or subscription has a slash in its name.
 pub fn name(role: &str, parts: &[&str]) -> ShortString {
@@ -80,6 +85,19 @@ pub async fn measure(channel: &Channel, queue: &ShortString) -> AmqpResult<Queue
 
 pub async fn find_queue(connection: &ConnectionPool, queue: &ShortString) -> AmqpResult<Option<Queue>> {
     unless_missing(measure(&connection.channel().await?, queue).await)
+}
+
+/// What a dead owner held must be back in the queue before anything newer is taken from it. Says whether the queue is
+/// free of consumers.
+pub async fn await_handover(connection: &ConnectionPool, queue: &ShortString) -> AmqpResult<bool> {
+    let (channel, started) = (connection.channel().await?, Instant::now());
+    while measure(&channel, queue).await?.consumer_count() > 0 {
+        if started.elapsed() >= HANDOVER_TIMEOUT {
+            return Ok(false);
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    Ok(true)
 }
 
 /// Fails with 406 if the queue exists with other arguments.

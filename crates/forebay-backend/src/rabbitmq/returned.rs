@@ -27,7 +27,7 @@ pub fn queue_of(original: &ShortString) -> ShortString {
 /// Puts the copies back in the queue that they came from, unless a subscription is reading them.
 pub async fn give_back(broker: &Shared, original: &ShortString) -> AmqpResult<()> {
     let (connections, queue) = (&broker.consuming, queue_of(original));
-    if layout::find_queue(connections, &queue).await?.is_none_or(|found| found.consumer_count() > 0) {
+    if layout::find_queue(connections, &queue).await?.is_none() || !layout::await_handover(connections, &queue).await? {
         return Ok(());
     }
     if layout::find_queue(connections, original).await?.is_some() {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use forebay_core::capability::{BackendKind, Capability};
@@ -29,8 +29,6 @@ use super::window::PrefetchWindow;
 use crate::{Attached, Browse, Error, FeedSpec, Page, Result, Topic, TopicSpec, broker};
 
 const CHECK_EVERY: Duration = Duration::from_secs(3);
-/// How long to wait for a dead owner's consumer to go, before taking it for someone else's.
-const HANDOVER_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 struct TopicCache {
@@ -275,15 +273,6 @@ impl RabbitTopic {
         })
     }
 
-    /// What a dead owner held must be back in the queue before anything newer is taken from it.
-    async fn await_handover(&self, queue: &ShortString) -> Result<()> {
-        let (channel, started) = (self.connection().channel().await?, Instant::now());
-        while layout::measure(&channel, queue).await?.consumer_count() > 0 && started.elapsed() < HANDOVER_TIMEOUT {
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
-        Ok(())
-    }
-
     async fn publish(&self, events: &[Event]) -> std::result::Result<bool, AmqpError> {
         let persistent = self.spec.lock().settings.durability != Some(Durability::Memory);
         let messages = events.iter().map(|event| Outgoing::event(event, persistent)).collect();
@@ -385,12 +374,12 @@ impl Topic for RabbitTopic {
         let is_new = layout::find_queue(self.connection(), &queues.journal).await?.is_none();
         let side = |queue| layout::ensure_queue(self.connection(), queue, self.kind().arguments());
         tokio::try_join!(side(&queues.journal), side(&queues.dead))?;
-        self.await_handover(&queues.journal).await?;
+        layout::await_handover(self.connection(), &queues.journal).await?;
         if !options.shared {
-            self.await_handover(&queues.queue).await?;
+            layout::await_handover(self.connection(), &queues.queue).await?;
         }
         if let Some(copies) = &options.returned {
-            self.await_handover(copies).await?;
+            layout::await_handover(self.connection(), copies).await?;
         }
         let (broker, activity) = (self.broker.clone(), self.activity.clone());
         let (parts, reader) =
