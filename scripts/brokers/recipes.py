@@ -34,7 +34,11 @@ def rabbitmq_definitions() -> dict[str, object]:
         "no-read": ([ours, topics], [ours, topics, default], [ours]),
         "no-default": ([ours, topics], [ours, topics], [ours, topics]),
     }
-    policies = {"limited": {"delivery-limit": 2}, "bounded": {"max-length": 50, "overflow": "reject-publish"}}
+    policies = {
+        f"^{topics}-limited$": {"delivery-limit": 2},
+        f"^{topics}-bounded$": {"max-length": 50, "overflow": "reject-publish"},
+        f"^{ours}dead/.*-one-letter$": {"max-length": 1, "overflow": "reject-publish"},
+    }
     return {
         "vhosts": [{"name": "/"}],
         "users": [{"name": user, "password": "guest", "tags": []} for user in rights],
@@ -44,8 +48,8 @@ def rabbitmq_definitions() -> dict[str, object]:
             for user, each in rights.items()
         ],
         "policies": [
-            {"vhost": "/", "name": name, "pattern": f"^{topics}-{name}$", "apply-to": "queues", "definition": policy}
-            for name, policy in policies.items()
+            {"vhost": "/", "name": pattern, "pattern": pattern, "apply-to": "queues", "definition": policy}
+            for pattern, policy in policies.items()
         ],
     }
 

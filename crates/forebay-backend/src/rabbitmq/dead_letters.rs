@@ -10,10 +10,11 @@ use lapin::message::Delivery;
 use lapin::types::ShortString;
 
 use super::message::{self, Outgoing};
+use super::publish::Route;
 use super::scan::Scan;
 use super::shared::Shared;
 use crate::repair::no_event;
-use crate::{LetterPage, LetterQuery, PAGE_BYTES_MAX, Result, StoredLetter};
+use crate::{Error, LetterPage, LetterQuery, PAGE_BYTES_MAX, Result, StoredLetter};
 
 pub struct DeadLetterQueue {
     broker: Arc<Shared>,
@@ -28,9 +29,14 @@ impl DeadLetterQueue {
         Self { broker, queue, already_read: None }
     }
 
-    pub async fn append(&self, letters: impl Iterator<Item = &DeadLetter>) -> Result<()> {
-        let messages = letters.map(Outgoing::letter).collect();
-        Ok(self.broker.publisher.store(&self.queue, messages).await?)
+    /// Returns the letters that the queue refuses, as it does at a length limit from a policy.
+    pub async fn append(&self, letters: &[&DeadLetter]) -> Result<Vec<(usize, Error)>> {
+        let messages = letters.iter().copied().map(Outgoing::letter).collect();
+        let mut outcome = self.broker.publisher.publish(Route::Queue(&self.queue), messages).await?;
+        let refused = std::mem::take(&mut outcome.rejected);
+        outcome.check_stored(&self.queue)?;
+        let error = || Error::Full(format!("RabbitMQ's queue {} has no room for a dead letter", self.queue));
+        Ok(refused.into_iter().map(|index| (index, error())).collect())
     }
 
     /// Shows letters to `visit` until it says that it has enough, and no earlier letter can follow.

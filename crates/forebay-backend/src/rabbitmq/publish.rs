@@ -25,14 +25,16 @@ pub enum Route<'a> {
 pub struct PublishOutcome {
     /// No queue would take these.
     pub returned: Vec<Delivery>,
-    /// A queue was full, or failed.
-    pub rejected: usize,
+    /// The indexes of those for which a queue was full, or failed.
+    pub rejected: Vec<usize>,
 }
 
 impl PublishOutcome {
     pub fn check_stored(self, queue: &ShortString) -> AmqpResult<()> {
         match self {
-            Self { rejected: 1.., .. } => Err(AmqpError::new(format!("RabbitMQ's queue {queue} refused a message"))),
+            Self { rejected, .. } if !rejected.is_empty() => {
+                Err(AmqpError::new(format!("RabbitMQ's queue {queue} refused a message")))
+            }
             Self { returned, .. } if returned.is_empty() => Ok(()),
             _ => Err(AmqpError::new(format!("RabbitMQ's queue {queue} has been deleted"))),
         }
@@ -55,10 +57,10 @@ pub async fn send(channel: &Channel, route: Route<'_>, messages: Vec<Outgoing>) 
 
 pub async fn confirm(confirms: Vec<PublisherConfirm>) -> AmqpResult<PublishOutcome> {
     let mut outcome = PublishOutcome::default();
-    for confirmation in call(try_join_all(confirms)).await? {
+    for (index, confirmation) in call(try_join_all(confirms)).await?.into_iter().enumerate() {
         match confirmation {
             Confirmation::Ack(returned) => outcome.returned.extend(returned.map(|returned| returned.delivery)),
-            Confirmation::Nack(_) | Confirmation::NotRequested => outcome.rejected += 1,
+            Confirmation::Nack(_) | Confirmation::NotRequested => outcome.rejected.push(index),
         }
     }
     Ok(outcome)

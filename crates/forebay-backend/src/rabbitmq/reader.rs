@@ -65,6 +65,7 @@ impl QueueReader {
             shared: options.shared,
             by_demand: options.shared || options.foreign_group,
             keeps_order: options.facts.kind == QueueType::Classic,
+            removes_messages: options.facts.removes_messages(),
             unacked_max: broker.unacked_max,
             max_length: options.facts.max_length(),
             max_bytes: options.facts.max_bytes(),

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use compact_str::ToCompactString;
 use forebay_core::capability::{BackendKind, Capability};
 use forebay_core::event::{Event, EventId};
-use forebay_core::feed::{Found, SeekTo, Tries};
+use forebay_core::feed::{DeadLetter, Found, SeekTo, Tries};
 use forebay_core::ledger::{Loss, LossReason};
 use forebay_core::repair::{LetterKey, Repair};
 use tokio::sync::OwnedMutexGuard;
@@ -252,13 +252,14 @@ impl RabbitSource {
 
     fn hand_over(&mut self, mut message: Incoming) -> Received {
         self.ids.hand_over(&mut message);
-        let Incoming { arrival, event } = message;
+        let Incoming { arrival, mut event } = message;
+        event.arrived_at = Some(arrival.since).filter(|since| !arrival.is_redriven && *since > event.published_at);
         let tries = self.inherited.remove(&event.id);
         if let Some(tries) = &tries {
             self.tries.insert(arrival.tag, (event.id.clone(), tries.clone()));
         }
         // It is also a stamp for order, which stays ahead of a clock that was set back.
-        let redriven_at = (arrival.since != event.published_at).then(|| arrival.since.min(clock::now()));
+        let redriven_at = arrival.is_redriven.then(|| arrival.since.min(clock::now()));
         Received { handle: arrival.tag.to_compact_string(), event: Arc::new(event), tries, redriven_at }
     }
 
@@ -295,6 +296,11 @@ fn tag(handle: &str) -> Result<u64> {
 
 #[async_trait]
 impl Source for RabbitSource {
+    async fn keep_letters(&mut self, letters: &[&DeadLetter]) -> Result<Vec<(usize, Error)>> {
+        self.check().await?;
+        self.letters.append(letters).await
+    }
+
     async fn settle(&mut self, settlements: Vec<BrokerChange>, losses: Vec<Loss>) -> Result<()> {
         self.check().await?;
         let (vanished, must_save) =
@@ -305,12 +311,6 @@ impl Source for RabbitSource {
             self.report();
             return Ok(());
         }
-        let letters = settlements.iter().filter_map(|settlement| match settlement {
-            BrokerChange::Dead { letter, .. } => Some(letter),
-            _ => None,
-        });
-        self.letters.append(letters).await?;
-
         let mut confirmed = vanished > 0 || !losses.is_empty();
         self.totals.settle(&settlements, losses);
         let (mut finished, mut changed) = (Vec::new(), Vec::new());
@@ -340,12 +340,8 @@ impl Source for RabbitSource {
     async fn take(&mut self, max: usize, max_bytes: u64) -> Result<Vec<Received>> {
         let outcome = self.reader.take(max, max_bytes).await;
         let messages = self.explain(outcome).await?;
-        let published_at = |Incoming { arrival, event }: &Incoming| match arrival.is_redriven {
-            true => event.published_at,
-            false => arrival.since,
-        };
-        self.activity.published_at(messages.last().map(published_at));
-        let received = messages.into_iter().map(|message| self.hand_over(message)).collect();
+        let received: Vec<_> = messages.into_iter().map(|message| self.hand_over(message)).collect();
+        self.activity.published_at(received.last().map(|last| last.event.arrival()));
         if self.ids.has_unsaved() {
             self.save(Vec::new(), false).await?;
         }

@@ -281,7 +281,7 @@ impl RabbitTopic {
         }
         let outcome = self.broker.publisher.publish(Route::Queue(&self.address), messages).await?;
         match outcome.returned.len() {
-            0 if outcome.rejected == events.len() => Ok(false),
+            0 if outcome.rejected.len() == events.len() => Ok(false),
             all if all == events.len() => Err(AmqpError { code: Some(NOT_FOUND), text: "the queue is missing".into() }),
             _ => outcome.check_stored(&self.address).map(|()| true),
         }

@@ -38,7 +38,7 @@ impl Unclaimed {
         let _order = call(async { AmqpResult::Ok(self.order.read().await) }).await?;
         let (count, publisher) = (messages.len(), &self.broker.publisher);
         let outcome = publisher.publish(Route::Exchange(exchange), messages).await?;
-        if outcome.rejected > 0 {
+        if !outcome.rejected.is_empty() {
             return Err(AmqpError::new(format!("a queue bound to RabbitMQ's exchange {exchange} refused the event")));
         }
         if outcome.returned.is_empty() {
@@ -46,7 +46,7 @@ impl Unclaimed {
         }
         let returned = outcome.returned.into_iter().map(as_it_was).collect();
         let kept = publisher.publish(Route::Queue(&self.queue), returned).await?;
-        if kept.rejected == count { Ok(false) } else { kept.check_stored(&self.queue).map(|()| true) }
+        if kept.rejected.len() == count { Ok(false) } else { kept.check_stored(&self.queue).map(|()| true) }
     }
 
     /// Makes the queue exist, passes on what another server kept while the first subscription was being

@@ -8,6 +8,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use forebay_core::feed::BrokerLimit;
+
 use super::ages::Ages;
 use super::buffer::Buffer;
 use super::channels::{self, COPIES};
@@ -67,6 +69,8 @@ pub struct WindowRules {
     pub by_demand: bool,
     /// The queue takes messages back in their order, from whichever channels.
     pub keeps_order: bool,
+    /// The queue removes messages by a rule of its own.
+    pub removes_messages: bool,
     pub unacked_max: usize,
     /// Its length limits, as far as they are known.
     pub max_length: Option<u64>,
@@ -232,7 +236,7 @@ impl PrefetchWindow {
             oldest: self.buffer.peek().next().map(|first| first.since),
             inexact: self.has_other_consumers || self.inexact,
             revision: self.revision,
-            ..Lag::default()
+            limit: if self.rules.removes_messages { BrokerLimit::Unknown } else { BrokerLimit::None },
         }
     }
 

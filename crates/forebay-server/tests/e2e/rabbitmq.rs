@@ -96,6 +96,22 @@ fn what_keeps_a_subscription_from_its_queue_is_a_finding_in_the_brokers_words() 
 }
 
 #[test]
+fn a_full_dead_letter_queue_repeats_no_event_and_holds_up_no_other() {
+    // A policy gives its dead-letter queue room for one.
+    let (topic, target) = (fresh_name(), Target::start());
+    let name = format!("{topic}-one-letter");
+    target.respond(|push| if push.n() < 3 { 400 } else { 204 });
+    let tables = format!("durability = \"disk\"\n{}", target.subscription(&name, &topic, "max_attempts = 1"));
+    let server = Server::start(&(on_broker(&url()) + &tables));
+    until("it to attach", || server.status(&name)["state"] == "active");
+    server.publish_numbers(&topic, 0..6, 0);
+    server.settles(&name, &[("acked", 3), ("dead", 1), ("pending", 2)]);
+    server.delete(&format!("/v1/subscriptions/{name}/dead-letters")).ok();
+    server.settles(&name, &[("discarded", 1), ("dead", 1), ("pending", 1)]);
+    assert_eq!(target.pushes().len(), 6);
+}
+
+#[test]
 fn reaching_max_unacked_is_a_finding() {
     let name = fresh_name();
     let backend = on_broker(&url()).replace("[defaults", "max_unacked = 5\n[defaults");

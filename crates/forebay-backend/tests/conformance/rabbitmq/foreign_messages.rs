@@ -136,7 +136,7 @@ async fn retention_runs_from_when_a_message_was_first_seen_also_after_a_restart(
     native.send(&rig.name, "", 3, BasicProperties::default()).await;
     let held = rig.reader(&topic, "a").await.expect(1..4).await;
     assert_eq!(held[0].event.id, second[0].event.id);
-    assert_eq!(held.iter().map(|held| held.event.published_at < closed_at).collect::<Vec<_>>(), [true, true, false]);
+    assert_eq!(held.iter().map(|held| held.event.arrival() < closed_at).collect::<Vec<_>>(), [true, true, false]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
