@@ -1,12 +1,16 @@
 //! Changes to a subscription's totals that a script found or made. They wait in a list until the owner applies them.
 
+use forebay_core::event::EventId;
 use forebay_core::ledger::{Loss, LossReason};
 use serde::Deserialize;
 
 use super::connection::from_json;
-use super::ids::{EntryId, Suffix};
+use super::ids::{EntryId, Naming, Suffix};
 use crate::broker::Totals;
 use crate::{Result, clock};
+
+/// The end of a range of which nothing is known, as `XRANGE` takes it.
+const UNBOUNDED: &str = "+";
 
 #[derive(Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
@@ -19,8 +23,7 @@ enum Adjustment {
         last: Option<EntryId>,
         #[serde(default)]
         after: EntryId,
-        #[serde(default)]
-        before: EntryId,
+        before: Option<EntryId>,
     },
     Skipped {
         count: u64,
@@ -33,14 +36,14 @@ enum Adjustment {
     },
 }
 
-pub fn apply(totals: &mut Totals, topic: &str, adjustment: &str) -> Result<()> {
+pub fn apply(totals: &mut Totals, topic: &str, naming: &Naming, adjustment: &str) -> Result<()> {
     let tally = &mut totals.tally;
     match from_json(adjustment)? {
         Adjustment::Lost { count, suffix, first, last, after, before } => {
-            let first_id = suffix.event_id(first.unwrap_or(after.successor()));
-            let last_id = last.map_or_else(|| suffix.event_id(before.bound_before()), |last| suffix.event_id(last));
-            let (topic, reason) = (topic.into(), LossReason::Trimmed);
-            totals.lose(Loss { topic, reason, count, first_id, last_id, at: clock::now() });
+            let named = |entry: Option<EntryId>| entry.map(|entry| naming.event_id(entry, &suffix));
+            let first_id = named(first).unwrap_or_else(|| suffix.plain_id(after.successor()));
+            let bound = || suffix.plain_id(before.map_or(UNBOUNDED.into(), EntryId::bound_before));
+            totals.lose(trimmed(topic, count, first_id, named(last).unwrap_or_else(bound)));
         }
         Adjustment::Skipped { count } => tally.skipped += count,
         Adjustment::Redriven { count } => tally.dead = tally.dead.saturating_sub(count),
@@ -50,4 +53,16 @@ pub fn apply(totals: &mut Totals, topic: &str, adjustment: &str) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// After Redis has lost data: dead letters that are gone count as lost, and purged ones that are back count again.
+pub fn recount_letters(totals: &mut Totals, topic: &str, letters: u64) {
+    let gone = std::mem::replace(&mut totals.tally.dead, letters).saturating_sub(letters);
+    if gone > 0 {
+        totals.lose(trimmed(topic, gone, Suffix::BASE.plain_id(EntryId::default().successor()), UNBOUNDED.into()));
+    }
+}
+
+fn trimmed(topic: &str, count: u64, first_id: EventId, last_id: EventId) -> Loss {
+    Loss { topic: topic.into(), reason: LossReason::Trimmed, count, first_id, last_id, at: clock::now() }
 }

@@ -1,5 +1,6 @@
 //! Connections to Redis that are made on demand, and its errors in users' words.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -148,7 +149,8 @@ impl ManagedConnection {
         let config =
             AsyncConnectionConfig::new().set_connection_timeout(Some(CONNECT_TIMEOUT)).set_response_timeout(None);
         let client = self.0.client.lock().clone();
-        let connection = client.get_multiplexed_async_connection_with_config(&config).await?;
+        let mut connection = client.get_multiplexed_async_connection_with_config(&config).await?;
+        refuse_other_modes(&mut connection).await?;
         let mut slot = self.0.slot.lock();
         slot.generation += 1;
         slot.connection = (!slot.closed).then(|| connection.clone());
@@ -160,7 +162,17 @@ impl ManagedConnection {
         // A pipeline's error holds those of its commands.
         let causes = error.clone().into_server_errors().unwrap_or_default();
         let cause = causes.first().map(|(_, cause)| (cause.code(), cause.details().unwrap_or_default()));
+        // With a database number, connecting fails before the server can be asked for its mode.
+        let said = error.detail().unwrap_or_default().to_lowercase();
+        let is_sentinel = said == "sentinel" || said.contains("unknown command 'select'");
+        let is_cluster = said == "cluster" || said.contains("in cluster mode");
         Error::Unavailable(match cause.unwrap_or_default() {
+            _ if is_sentinel => format!(
+                "{server} is a Sentinel, which Forebay cannot use; give it an address that always leads to the primary"
+            ),
+            (code, _) if is_cluster || ["MOVED", "CROSSSLOT", "CLUSTERDOWN"].contains(&code) => {
+                format!("{server} is a Redis Cluster, which Forebay cannot use; give it a server with cluster-enabled no")
+            }
             _ if error.kind() == ErrorKind::AuthenticationFailed => {
                 format!("{server} refused the user name or password")
             }
@@ -169,14 +181,32 @@ impl ManagedConnection {
             ("WRONGTYPE", detail) => return Error::Invalid(format!("{server} cannot be used: {detail}")),
             ("NOAUTH", _) => format!("{server} wants a password"),
             ("NOPERM", detail) => format!("the ACL of {server} forbids what Forebay needs: {detail}"),
-            ("MOVED" | "CROSSSLOT" | "CLUSTERDOWN", _) => {
-                format!("{server} is a Redis Cluster, which Forebay cannot use")
+            // A script's refusal comes as a plain error, and Redis 7.0 does not name the command.
+            (_, detail) if detail.contains("ACL failure") || detail.contains("The user executing the script") => {
+                let detail = detail.rsplit_once(" script: ").map_or(detail, |(reason, _place)| reason);
+                format!("the ACL of {server} forbids what Forebay needs: {detail}; see its ACL LOG")
             }
+            ("READONLY", _) => format!("{server} is a read-only replica; give Forebay the primary's address"),
+            ("LOST", _) => format!("{server} has lost some of its data"),
             (_, detail) if detail.contains("unexpected symbol near '#'") => format!("{server} is older than 7.0"),
             ("", _) if error.is_timeout() => format!("{server} did not answer in time"),
             ("", _) => format!("{server} cannot be reached: {error}"),
             (code, detail) => format!("{server} answered {code} {detail}"),
         })
+    }
+}
+
+/// Fails with the mode as its detail, unless the server stands alone or does not say.
+async fn refuse_other_modes(connection: &mut MultiplexedConnection) -> RedisResult<()> {
+    let greeting: HashMap<String, redis::Value> = match redis::cmd("HELLO").query_async(connection).await {
+        Err(refusal) if refusal.code().is_some() => return Ok(()),
+        answer => answer?,
+    };
+    match greeting.get("mode").and_then(|mode| String::from_redis_value_ref(mode).ok()) {
+        Some(mode) if mode == "sentinel" || mode == "cluster" => {
+            Err((ErrorKind::InvalidClientConfig, "the server is in another mode", mode).into())
+        }
+        _ => Ok(()),
     }
 }
 

@@ -50,8 +50,13 @@ impl Durability {
             let mut config = redis::cmd("CONFIG");
             config.arg(&["GET", "appendonly", "appendfsync", "maxmemory", "maxmemory-policy"]);
             match config.query_async(&mut connection).await {
+                Err(refusal) if refusal.code().is_some() => {}
+                answer => return answer,
+            }
+            // Hosted servers that refuse CONFIG still tell of their memory.
+            match redis::cmd("INFO").arg("memory").query_async::<String>(&mut connection).await {
                 Err(refusal) if refusal.code().is_some() => Ok(HashMap::new()),
-                answer => answer,
+                answer => answer.map(|text| settings_in(&text)),
             }
         };
         let config = self.connection.with(ask).await?;
@@ -61,24 +66,35 @@ impl Durability {
     }
 }
 
-/// The `volatile` policies evict only keys that expire, which streams do not.
+/// The fields of an answer to `INFO`, named as `CONFIG` names them.
+fn settings_in(info: &str) -> HashMap<String, String> {
+    let fields = info.lines().filter_map(|line| line.split_once(':'));
+    fields.map(|(name, value)| (name.replace('_', "-"), value.into())).collect()
+}
+
+/// The policy by which the server evicts keys, if it does.
+fn eviction_policy(config: &HashMap<String, String>) -> Option<&str> {
+    let has_limit = config.get("maxmemory").is_some_and(|limit| limit != "0");
+    config.get("maxmemory-policy").map(String::as_str).filter(|policy| has_limit && *policy != "noeviction")
+}
+
 fn hazard(config: &HashMap<String, String>) -> Option<Hazard> {
-    let policy = config.get("maxmemory-policy").filter(|policy| policy.starts_with("allkeys"))?;
-    config.get("maxmemory").is_some_and(|limit| limit != "0").then(|| Hazard {
-        why: format!("Its maxmemory-policy is {policy}, so at maxmemory Redis deletes whole streams to make room."),
+    let policy = eviction_policy(config)?;
+    let effect = match policy.starts_with("volatile") {
+        true => "idempotency keys and leases to make room. Then an event can be stored twice, and two servers can deliver at once",
+        false => "whole streams to make room",
+    };
+    Some(Hazard {
+        why: format!("Its maxmemory-policy is {policy}, so at maxmemory Redis deletes {effect}."),
         fix: "Set maxmemory-policy to noeviction, with CONFIG SET and in redis.conf.".into(),
     })
 }
 
 fn shortfall(config: &HashMap<String, String>) -> Option<String> {
     let setting = |name: &str| config.get(name).map_or("", String::as_str);
-    let policy = setting("maxmemory-policy");
     Some(match (setting("appendonly"), setting("appendfsync")) {
         ("", _) => "unknown, as it refuses CONFIG GET".into(),
-        ("yes", "always") if setting("maxmemory") != "0" && policy.starts_with("allkeys") => {
-            format!("maxmemory-policy {policy}, not noeviction")
-        }
-        ("yes", "always") => return None,
+        ("yes", "always") => format!("maxmemory-policy {}, not noeviction", eviction_policy(config)?),
         ("yes", sync) => format!("appendfsync {sync}, not always"),
         _ => "appendonly no, not yes".into(),
     })

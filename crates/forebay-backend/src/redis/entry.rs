@@ -16,7 +16,7 @@ use redis::{FromRedisValue, ParsingError, Value};
 use rmp::decode::{read_array_len, read_str_len};
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::ids::{EntryId, Suffix};
+use super::ids::{EntryId, Naming, Suffix};
 use crate::{Error, Result};
 
 const KEY: &str = "key";
@@ -82,7 +82,7 @@ pub fn fields<'a>(event: &'a NewEvent, body_field: &'a str) -> Vec<(Cow<'a, str>
 
 impl Entry {
     /// Any entry makes an event, whoever wrote it.
-    pub fn into_event(mut self, suffix: &Suffix, topic: &TopicSettings, now: Timestamp) -> Event {
+    pub fn into_event(mut self, naming: &Naming, suffix: &Suffix, topic: &TopicSettings, now: Timestamp) -> Event {
         let mut event = match self.fields.iter().position(|(name, _)| name == topic.field.as_bytes()) {
             Some(index) => with_extras(NewEvent::new(self.fields.remove(index).1), &self.fields),
             None => as_object(&self.fields),
@@ -90,7 +90,7 @@ impl Entry {
         event.key = suffix.key().or(event.key);
         let spread = || (self.id.time.wrapping_add(self.id.sequence) % u64::from(topic.partitions.max(1))) as u32;
         let partition = event.key.as_ref().map_or_else(spread, |key| partition_of(key, topic.partitions));
-        event.stored(suffix.event_id(self.id), partition, self.id.published_at(now))
+        event.stored(naming.event_id(self.id, suffix), partition, self.id.published_at(now))
     }
 
     /// Reads a copy that `copies.lua` wrote.

@@ -13,7 +13,7 @@ use super::{keys, scripts};
 use crate::{FeedSpec, Result};
 
 pub struct Group {
-    name: String,
+    pub name: String,
     keys: Vec<String>,
     /// Set for an owner. Each attachment has a name of its own, so that a call which timed out cannot take effect
     /// behind the next one's back.
@@ -46,7 +46,12 @@ impl Group {
         suffixes: &BTreeSet<Suffix>,
     ) -> Result<T> {
         let start = if spec.start == Start::Latest { "latest" } else { "earliest" };
-        let request = json!({ "subscription": spec.subscription, "start": start, "suffixes": suffixes });
-        streams.server.feeds.run(&self.call(&scripts::CREATE_SUBSCRIPTION, request)).await
+        streams.recovery.check(&streams.server, &streams.keys).await?;
+        let remembered = self.attachment.as_ref().and_then(|_| streams.recovery.ledger(&self.name));
+        let request =
+            json!({ "subscription": spec.subscription, "start": start, "suffixes": suffixes, "remembered": remembered });
+        let answer = streams.server.feeds.run(&self.call(&scripts::CREATE_SUBSCRIPTION, request)).await?;
+        streams.recovery.add_group(&self.name);
+        Ok(answer)
     }
 }

@@ -1,4 +1,4 @@
-//! An event's id is its entry's id, followed by a suffix if it lies in a key's own stream.
+//! An event's id is its entry's id, then its topic's tag, and then a suffix if it lies in a key's own stream.
 
 use std::fmt;
 use std::str::FromStr;
@@ -103,23 +103,53 @@ impl Suffix {
         base.bytes().chain(percent_decode_str(&self.0)).collect()
     }
 
-    pub fn event_id(&self, entry: impl fmt::Display) -> CompactString {
+    /// An entry's name within its topic. Earlier releases used it as the event's id.
+    pub fn plain_id(&self, entry: impl fmt::Display) -> CompactString {
         format_compact!("{entry}{}", self.0)
     }
 }
 
-/// An event's id, cut into its entry's id and its suffix.
+/// How a topic's events are named, as `naming.lua` describes it.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Naming {
+    tag: Option<CompactString>,
+    plain_through: EntryId,
+    key_tag: Option<CompactString>,
+    keys_plain_through: EntryId,
+}
+
+impl Naming {
+    const TAG_LENGTH: usize = 10;
+
+    pub fn event_id(&self, entry: EntryId, suffix: &Suffix) -> CompactString {
+        let (tag, plain_through) = match suffix.0.is_empty() {
+            true => (&self.tag, self.plain_through),
+            false => (&self.key_tag, self.keys_plain_through),
+        };
+        match tag {
+            Some(tag) if entry > plain_through => format_compact!("{entry}-{tag}{}", suffix.0),
+            _ => suffix.plain_id(entry),
+        }
+    }
+}
+
+/// An id, cut before its suffix.
 pub fn split(id: &str) -> (&str, &str) {
     id.split_at(id.find(':').unwrap_or(id.len()))
 }
 
-/// Reads an id that a user gave; only the spelling that events have is accepted.
+/// Reads an id that a user gave, with any tag or none; only the spelling that events have is accepted.
 pub fn parse(id: &str) -> Option<(EntryId, Suffix)> {
-    let (entry, suffix) = split(id);
-    let entry: EntryId = entry.parse().ok()?;
-    let key = suffix.strip_prefix(':').map(|key| percent_decode_str(key).collect::<Vec<u8>>());
+    let (start, written_suffix) = split(id);
+    let is_tag = |tag: &str| tag.len() == Naming::TAG_LENGTH && tag.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let tagged = start.rsplit_once('-').filter(|(entry, tag)| entry.contains('-') && is_tag(tag));
+    let written_entry = tagged.map_or(start, |(entry, _)| entry);
+    let entry: EntryId = written_entry.parse().ok()?;
+    let key = written_suffix.strip_prefix(':').map(|key| percent_decode_str(key).collect::<Vec<u8>>());
     let suffix = key.map_or(Suffix::BASE, |key| Suffix::of_key(&key));
-    (suffix.event_id(entry) == id && entry.time < u64::MAX).then_some((entry, suffix))
+    let is_spelt_right = entry.to_string() == written_entry && suffix.0 == written_suffix;
+    (is_spelt_right && entry.time < u64::MAX).then_some((entry, suffix))
 }
 
 #[cfg(test)]
@@ -129,15 +159,24 @@ mod tests {
     #[test]
     fn an_id_names_its_stream_whatever_the_key() {
         let suffix = Suffix::of_key("a/b é%".as_bytes());
-        let id = suffix.event_id("17-3");
+        let id = suffix.plain_id("17-3");
         assert_eq!(id, "17-3:a%2Fb%20%C3%A9%25");
         assert_eq!(parse(&id), Some((EntryId { time: 17, sequence: 3 }, suffix.clone())));
         assert_eq!((suffix.key().unwrap().as_str(), suffix.stream("t")), ("a/b é%", "t:a/b é%".into()));
     }
 
     #[test]
+    fn only_entries_after_an_earlier_releases_have_a_tag() {
+        let naming = Naming { tag: Some("0123456789".into()), plain_through: "17-3".parse().unwrap(), ..Naming::default() };
+        for (sequence, id) in [(3, "17-3"), (4, "17-4-0123456789")] {
+            let entry = EntryId { time: 17, sequence };
+            assert_eq!((naming.event_id(entry, &Suffix::BASE).as_str(), parse(id)), (id, Some((entry, Suffix::BASE))));
+        }
+    }
+
+    #[test]
     fn other_spellings_are_no_ids() {
-        for text in ["", "17", "17-", "+17-3", "017-3", "17-3:a b", "17-3:%61", "99999999999999999999-0"] {
+        for text in ["", "17", "17-", "+17-3", "017-3", "17-3-", "17-3-abc", "17-3:a b", "17-3:%61", "99999999999999999999-0"] {
             assert_eq!(parse(text), None, "{text}");
         }
     }

@@ -3,16 +3,29 @@
 const PREFIX: &str = "forebay:v1";
 
 /// A topic's keys, in the order in which the scripts take them: its stream, the marker of a stream that Forebay made,
-/// and the set of Forebay's groups.
-pub fn of_topic(stream: &str) -> [String; 3] {
-    [stream.into(), beside(stream, "created"), beside(stream, "groups")]
+/// and those of `streams.lua`.
+pub fn of_topic(stream: &str) -> Vec<String> {
+    [stream.into(), beside(stream, "created")].into_iter().chain(of_every_script(stream)).collect()
 }
 
 /// A subscription's keys at one topic, in the order of `progress.lua`.
 pub fn of_feed(stream: &str, group: &str) -> Vec<String> {
     let own = ["state", "places", "tries", "dead", "redriven", "copies", "unbooked"];
     let own = own.iter().map(|kind| beside(stream, &format!("{kind}:{group}")));
-    std::iter::once(stream.into()).chain(own).chain([beside(stream, "groups")]).collect()
+    std::iter::once(stream.into()).chain(own).chain(of_every_script(stream)).collect()
+}
+
+fn of_every_script(stream: &str) -> [String; 4] {
+    let [servers, ..] = of_owners();
+    [beside(stream, "groups"), naming(stream), beside(stream, "affected"), servers]
+}
+
+pub fn naming(stream: &str) -> String {
+    beside(stream, "ids")
+}
+
+pub fn continuity() -> String {
+    format!("{PREFIX}:continuity")
 }
 
 pub fn idempotency(stream: &str, key: &str) -> String {

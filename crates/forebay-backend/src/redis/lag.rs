@@ -17,16 +17,24 @@ use crate::broker::Lag;
 pub struct StreamProgress {
     cursor: EntryId,
     position: u64,
+    open: u64,
     stranded: u64,
     added: u64,
     last: EntryId,
     /// The first entry that has not been handed over.
     waiting_from: Option<EntryId>,
     counting: bool,
-    inexact: bool,
+    /// The highest id that `XDEL` has removed.
+    deleted: EntryId,
 }
 
 impl StreamProgress {
+    /// Entries deleted from among those that wait are found only by reading.
+    fn is_inexact(&self) -> bool {
+        let is_ahead = |from| self.deleted > self.cursor || self.stranded > 0 && self.deleted >= from;
+        self.counting || self.waiting_from.is_some_and(is_ahead)
+    }
+
     fn waiting(&self) -> u64 {
         let unread = self.stranded + self.added.saturating_sub(self.position);
         unread.max(self.waiting_from.is_some().into())
@@ -52,6 +60,18 @@ struct End {
     last: EntryId,
 }
 
+/// A stream as last seen, with how many of its entries the subscription has yet to finish.
+#[derive(Clone, Serialize)]
+pub struct UnfinishedStream {
+    suffix: Suffix,
+    added: u64,
+    last: EntryId,
+    unfinished: u64,
+    /// The bounds of those entries.
+    after: EntryId,
+    before: EntryId,
+}
+
 /// The part of the lag that is not in the topic's streams.
 #[derive(Clone, Copy, Default)]
 pub struct LocalLag {
@@ -62,6 +82,8 @@ pub struct LocalLag {
 }
 
 pub struct LagTracker {
+    /// Of the connection on which its subscription attached. Another may reach a Redis that has lost writes.
+    pub generation: u64,
     state: Mutex<LagState>,
     lag: watch::Sender<Lag>,
 }
@@ -76,6 +98,8 @@ struct LagState {
     to_check: BTreeSet<Suffix>,
     waiting: u64,
     inexact: usize,
+    /// Redis has lost data at some time, and with it what could not be counted.
+    has_gap: bool,
     local_lag: LocalLag,
     revision: u64,
 }
@@ -84,12 +108,12 @@ impl LagState {
     fn set(&mut self, suffix: &Suffix, progress: Option<(StreamProgress, Instant)>) {
         if let Some((old, _)) = self.progress_by_stream.remove(suffix) {
             self.waiting -= old.waiting();
-            self.inexact -= usize::from(old.inexact || old.counting);
+            self.inexact -= usize::from(old.is_inexact());
             old.waiting_from.map(|from| self.ready.remove(&(from, suffix.clone())));
         }
         if let Some((new, reported)) = progress {
             self.waiting += new.waiting();
-            self.inexact += usize::from(new.inexact || new.counting);
+            self.inexact += usize::from(new.is_inexact());
             self.ready.extend(new.waiting_from.map(|from| (from, suffix.clone())));
             self.progress_by_stream.insert(suffix.clone(), (new, reported));
         }
@@ -113,10 +137,10 @@ impl LagState {
                 if info.last > progress.last && progress.waiting_from.is_none() {
                     progress.waiting_from = info.first.filter(|first| *first > progress.cursor).or(Some(info.last));
                 }
-                (progress.added, progress.last) = (info.added, info.last);
-                progress.inexact = progress.waiting_from.is_some() && info.deleted > progress.cursor;
+                (progress.added, progress.last, progress.deleted) = (info.added, info.last, info.deleted);
                 self.set(suffix, Some((progress, reported)));
-                if info.added.saturating_sub(info.length) > progress.position {
+                let lost_stranded = progress.stranded > 0 && info.first.is_none_or(|first| progress.waiting_from < Some(first));
+                if lost_stranded || info.added.saturating_sub(info.length) > progress.position {
                     self.request_check(suffix);
                 }
             }
@@ -133,7 +157,7 @@ impl LagState {
             readable: events + u64::from(in_streams.is_some()),
             waiting_bytes: waiting.saturating_mul(mean_size),
             oldest: oldest.into_iter().chain(in_streams).min(),
-            inexact: self.inexact > 0,
+            inexact: self.inexact > 0 || self.has_gap,
             revision: self.revision,
             ..Lag::default()
         }
@@ -142,9 +166,9 @@ impl LagState {
 
 impl LagTracker {
     /// At first every stream needs a check.
-    pub fn new(suffixes: BTreeSet<Suffix>) -> Self {
-        let state = Mutex::new(LagState { to_check: suffixes, ..LagState::default() });
-        Self { state, lag: watch::Sender::default() }
+    pub fn new(suffixes: BTreeSet<Suffix>, generation: u64, has_gap: bool) -> Self {
+        let state = Mutex::new(LagState { to_check: suffixes, has_gap, ..LagState::default() });
+        Self { generation, state, lag: watch::Sender::default() }
     }
 
     pub fn subscribe(&self) -> watch::Receiver<Lag> {
@@ -159,7 +183,10 @@ impl LagTracker {
     }
 
     /// Takes in what Redis said of these streams, when it was `asked` at that moment.
-    pub fn observe(&self, infos: &[(&Suffix, Option<StreamInfo>)], asked: Instant) {
+    pub fn observe(&self, infos: &[(&Suffix, Option<StreamInfo>)], asked: Instant, generation: u64) {
+        if generation != self.generation {
+            return self.request_check();
+        }
         self.update(|state| infos.iter().for_each(|(suffix, info)| state.observe(suffix, *info, asked)));
     }
 
@@ -174,6 +201,18 @@ impl LagTracker {
 
     pub fn has_unread(&self) -> bool {
         !self.state.lock().ready.is_empty()
+    }
+
+    pub fn unfinished_streams(&self) -> Vec<UnfinishedStream> {
+        let describe = |(suffix, (progress, _)): (&Suffix, &(StreamProgress, Instant))| UnfinishedStream {
+            suffix: suffix.clone(),
+            added: progress.added,
+            last: progress.last,
+            unfinished: progress.open + progress.added.saturating_sub(progress.position),
+            after: if progress.open == 0 { progress.cursor } else { EntryId::default() },
+            before: progress.last.successor(),
+        };
+        self.state.lock().progress_by_stream.iter().map(describe).filter(|stream| stream.unfinished > 0).collect()
     }
 
     /// The streams that hold the oldest `events` events, and some of those that need a check.
@@ -204,10 +243,11 @@ impl LagTracker {
     ) {
         let now = Instant::now();
         self.update(|state| {
-            for StreamQuery { suffix, .. } in queries {
+            for StreamQuery { suffix, seen } in queries {
                 let mut progress = progress_by_stream.get(suffix).copied();
                 // The watch may have seen more while the answer was on its way.
                 if let (Some(progress), Some((known, _))) = (&mut progress, state.progress_by_stream.get(suffix))
+                    && seen.as_ref().is_none_or(|seen| known.last > seen.last)
                     && known.last > progress.last
                     && known.added > progress.added
                 {

@@ -7,6 +7,7 @@ mod adjustments;
 mod audit;
 mod catalog;
 mod connection;
+mod continuity;
 mod durability;
 mod entry;
 mod group;
@@ -15,6 +16,7 @@ mod keys;
 mod lag;
 mod owners;
 mod publish;
+mod recovery;
 mod scripts;
 mod server;
 mod source;
@@ -30,6 +32,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use self::connection::ManagedConnection;
+use self::continuity::Continuity;
 use self::durability::Durability;
 use self::owners::RedisCoordinator;
 use self::server::Server;
@@ -44,6 +47,7 @@ impl Redis {
         let server = Arc::new(Server {
             durability: Durability::new(feeds.sibling()),
             owners: RedisCoordinator::new(feeds.sibling(), spec.server_id),
+            continuity: Continuity::new(feeds.clone()),
             feeds,
             problem: Mutex::default(),
             scratch: spec.scratch,
@@ -71,7 +75,7 @@ impl Backend for Redis {
     }
 
     fn hazard(&self) -> Option<Hazard> {
-        self.0.durability.hazard()
+        self.0.durability.hazard().or_else(|| self.0.continuity.hazard())
     }
 
     async fn open_topic(&self, name: &str, spec: TopicSpec) -> Result<Arc<dyn Topic>> {

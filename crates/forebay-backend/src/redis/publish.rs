@@ -5,6 +5,8 @@ use forebay_core::event::{NewEvent, Published};
 use forebay_core::settings::{Durability, TopicSettings};
 use serde_json::json;
 
+use super::connection::from_json;
+use super::ids::{EntryId, Naming, Suffix};
 use super::watch::Streams;
 use super::{entry, keys, scripts};
 use crate::{Error, Result};
@@ -50,8 +52,18 @@ async fn add(streams: &Streams, settings: &TopicSettings, events: &[NewEvent]) -
             pipeline.arg(&*name).arg(value);
         }
     }
-    let ids: Vec<Option<String>> = streams.server.durability.connection.pipeline(&pipeline).await?;
-    Ok(ids.into_iter().map(|id| Some(Published { id: id?.into(), duplicate: false })).collect())
+    pipeline.cmd("GET").arg(keys::naming(&streams.keys[0]));
+    let mut answers: Vec<Option<String>> = streams.server.durability.connection.pipeline(&pipeline).await?;
+    let naming = answers.pop().flatten();
+    let Some(entries) = answers.into_iter().map(|id| id?.parse().ok()).collect::<Option<Vec<EntryId>>>() else {
+        return Ok(None);
+    };
+    let naming: Naming = match naming {
+        Some(naming) => from_json(&naming)?,
+        None => streams.naming().await?,
+    };
+    let published = |entry| Published { id: naming.event_id(entry, &Suffix::BASE), duplicate: false };
+    Ok(Some(entries.into_iter().map(published).collect()))
 }
 
 async fn add_once(streams: &Streams, settings: &TopicSettings, events: &[NewEvent]) -> Result<Option<Vec<Published>>> {

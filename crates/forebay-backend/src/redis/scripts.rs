@@ -17,20 +17,23 @@ macro_rules! scripts {
 scripts! {
     OWNERS: "allow-oom" "owners";
     CATALOG: "allow-oom" "catalog";
-    PUBLISH: "" "streams" "publish";
-    CREATE: "allow-oom" "streams" "create";
+    CONTINUITY: "allow-oom" "continuity";
+    PUBLISH: "" "streams" "naming" "publish";
+    CREATE: "allow-oom" "streams" "naming" "create";
     MEASURE: "no-writes" "streams" "measure";
-    BROWSE: "no-writes" "streams" "browse";
-    TRIM: "allow-oom" "streams" "replaced" "trim";
+    BROWSE: "allow-oom" "streams" "naming" "browse";
+    ENTRY: "allow-oom" "streams" "naming" "entry";
+    TRIM: "allow-oom" "streams" "naming" "replaced" "trim";
     DELETE: "allow-oom" "streams" "replaced" "delete";
-    CREATE_SUBSCRIPTION: "allow-oom" "streams" "replaced" "progress" "create_subscription";
-    DELETE_SUBSCRIPTION: "allow-oom" "streams" "replaced" "progress" "delete_subscription";
-    EXCHANGE: "allow-oom" "streams" "replaced" "progress" "copies" "exchange";
-    SEEK: "allow-oom" "streams" "replaced" "progress" "copies" "seek";
-    REPAIR: "allow-oom" "streams" "replaced" "progress" "copies" "repair";
-    FINISHED: "no-writes" "streams" "replaced" "progress" "copies" "finished";
-    LETTERS: "no-writes" "streams" "replaced" "progress" "copies" "letters";
-    FIND: "no-writes" "streams" "replaced" "progress" "copies" "find";
+    MARK_AFFECTED: "allow-oom" "streams" "mark_affected";
+    CREATE_SUBSCRIPTION: "allow-oom" "streams" "naming" "replaced" "progress" "create_subscription";
+    DELETE_SUBSCRIPTION: "allow-oom" "streams" "naming" "replaced" "progress" "delete_subscription";
+    EXCHANGE: "allow-oom" "streams" "naming" "replaced" "progress" "copies" "exchange";
+    SEEK: "allow-oom" "streams" "naming" "replaced" "progress" "copies" "seek";
+    REPAIR: "allow-oom" "streams" "naming" "replaced" "progress" "copies" "repair";
+    FINISHED: "no-writes" "streams" "naming" "replaced" "progress" "copies" "finished";
+    LETTERS: "no-writes" "streams" "naming" "replaced" "progress" "copies" "letters";
+    FIND: "no-writes" "streams" "naming" "replaced" "progress" "copies" "find";
 }
 
 /// A call whose first argument is `request`.

@@ -7,9 +7,9 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::connection::ManagedConnection;
+use super::continuity::Continuity;
 use super::durability::Durability;
 use super::owners::RedisCoordinator;
-use super::{keys, scripts};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -17,6 +17,7 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// delays nothing on the others.
 pub struct Server {
     pub feeds: ManagedConnection,
+    pub continuity: Continuity,
     pub durability: Durability,
     pub owners: RedisCoordinator,
     pub problem: Mutex<Option<String>>,
@@ -27,11 +28,9 @@ pub struct Server {
 impl Server {
     /// Also finds broken connections before a publish or a feed does.
     pub async fn keep_checking(&self) {
-        // A script that does nothing shows that the server is new enough, and that its ACL allows scripts.
-        let request = serde_json::json!({ "action": "renew", "leases": [] });
-        let probe = scripts::call(&scripts::OWNERS, &keys::of_owners(), request);
         loop {
-            let (settings, scripts) = tokio::join!(self.durability.check(), self.feeds.run::<()>(&probe));
+            // The script also shows that the server is new enough, and that its ACL allows scripts.
+            let (settings, scripts) = tokio::join!(self.durability.check(), self.continuity.check(true));
             *self.problem.lock() = settings.and(scripts).err().map(|error| error.to_string());
             tokio::time::sleep(CHECK_INTERVAL).await;
         }

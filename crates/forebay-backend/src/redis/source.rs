@@ -16,8 +16,9 @@ use tokio_util::sync::DropGuard;
 use super::connection::from_json;
 use super::entry::{self, Entry};
 use super::group::Group;
-use super::ids::{self, EntryId, Suffix};
+use super::ids::{self, EntryId, Naming, Suffix};
 use super::lag::{LagTracker, LocalLag};
+use super::recovery::Remembered;
 use super::watch::Streams;
 use super::{adjustments, scripts};
 use crate::broker::{AttachedSource, BrokerChange, Received, Source, Totals, check_lease};
@@ -27,7 +28,7 @@ use crate::{Error, FeedSpec, Finished, Lease, LetterPage, LetterQuery, PAGE_BYTE
 /// The events that one call reads, at least and at most.
 const READ_EVENTS: std::ops::RangeInclusive<usize> = 256..=2048;
 const READ_BYTES: u64 = 1024 * 1024;
-/// Starts the handle of a redriven letter; any other handle is the event's id.
+/// Starts the handle of a redriven letter; any other handle is its entry's plain id.
 const REDRIVEN: char = 'r';
 /// So that Redis's other clients never wait long.
 const LETTERS_PER_CALL: usize = 1000;
@@ -35,17 +36,28 @@ const LETTERS_PER_CALL: usize = 1000;
 /// The suffix of a stream (none for redriven letters), some of its entries packed, and their tries if they may have any.
 type Batch = (Option<String>, Vec<u8>, Vec<Option<String>>);
 
+/// What `create_subscription.lua` tells an owner: the totals, repairs and naming; the streams in which it has progress;
+/// the numbers of copies and of dead letters; the revision; and whether Redis has lost data, ever and just now.
+type StoredState = (Option<String>, Option<String>, String, Vec<String>, u64, u64, u64, bool, bool);
+
 pub struct RedisSource {
     streams: Arc<Streams>,
     /// Keeps the topic's watch running.
     _watching: Arc<DropGuard>,
     group: Group,
     lease: Option<Arc<dyn Lease>>,
-    /// Of the connection on which it attached.
-    generation: u64,
+    naming: Naming,
     tracker: Arc<LagTracker>,
     totals: Totals,
     totals_are_saved: bool,
+    /// As Redis last confirmed them.
+    confirmed_totals: Totals,
+    revision: u64,
+    /// Unfinished redriven and replayed events, read or not.
+    copies: u64,
+    /// Whether to remember its ledger when it is dropped: from attaching until it is closed in good order.
+    is_remembered: bool,
+    has_failed: bool,
     buffer: VecDeque<Received>,
     buffered_bytes: u64,
     /// How many events the last `take` asked for.
@@ -61,30 +73,41 @@ impl RedisSource {
     pub async fn attach(streams: Arc<Streams>, watching: Arc<DropGuard>, spec: FeedSpec) -> Result<AttachedSource> {
         check_lease(spec.lease.as_deref())?;
         let (group, mut suffixes) = (Group::owned(&streams, &spec), streams.list().await?);
-        let (totals, redriven_unread, known, repairs): (Option<String>, u64, Vec<String>, Option<String>) =
+        let (totals, repairs, naming, known, copies, letters, revision, has_gap, has_just_lost): StoredState =
             group.create_subscription(&streams, &spec, &suffixes).await?;
+        streams.recovery.forget_ledger(&group.name);
+        if has_just_lost {
+            streams.server.continuity.report_loss();
+        }
         suffixes.extend(known.iter().map(|suffix| Suffix::from_script(suffix)));
         let mut source = Self {
             streams: streams.clone(),
             _watching: watching,
             group,
             lease: spec.lease,
-            generation: streams.server.feeds.generation(),
-            tracker: Arc::new(LagTracker::new(suffixes)),
+            naming: from_json(&naming)?,
+            tracker: Arc::new(LagTracker::new(suffixes, streams.server.feeds.generation(), has_gap)),
             totals: totals.as_deref().map(from_json).transpose()?.unwrap_or_default(),
             totals_are_saved: true,
+ confirmed_totals: Totals::default(), revision, copies, is_remembered: false, has_failed: false,
             buffer: VecDeque::new(),
             buffered_bytes: 0,
             last_take_max: 0,
             taken: 0,
             taken_bytes: 0,
-            redriven_unread,
+            redriven_unread: copies,
             redriven_after: EntryId::default(),
             repairs: repairs.as_deref().map(from_json::<Vec<Repair>>).transpose()?.unwrap_or_default().into(),
         };
         while source.tracker.needs_check() {
             source.exchange(&[], 0).await?;
         }
+        if has_gap && source.totals.tally.dead != letters {
+            adjustments::recount_letters(&mut source.totals, &streams.topic, letters);
+            source.totals_are_saved = false;
+            source.exchange(&[], 0).await?;
+        }
+        source.is_remembered = true;
         streams.follow(&source.tracker);
         Ok(AttachedSource { lag: source.tracker.subscribe(), source: Box::new(source), unacked_max: u64::MAX })
     }
@@ -95,13 +118,21 @@ impl RedisSource {
         if !self.totals_are_saved {
             request["totals"] = json!(json!(self.totals).to_string());
         }
+        request["revision"] = self.revision.into();
         Ok(self.group.call(script, request))
+    }
+
+    async fn run_fenced<T: FromRedisValue>(&mut self, call: &ScriptInvocation<'_>) -> Result<T> {
+        self.has_failed = true;
+        let answer = self.run(call).await?;
+        (self.has_failed, self.revision) = (false, self.revision + 1);
+        Ok(answer)
     }
 
     async fn run<T: FromRedisValue>(&self, call: &ScriptInvocation<'_>) -> Result<T> {
         let connection = &self.streams.server.feeds;
         // A server that has restarted may have forgotten what it handed over, and would hand it over again.
-        if connection.generation() != self.generation {
+        if connection.generation() != self.tracker.generation {
             return Err(Error::Unavailable("the connection to Redis was lost".into()));
         }
         connection.run(call).await
@@ -109,9 +140,11 @@ impl RedisSource {
 
     fn apply_adjustments(&mut self, adjustments: &[String]) -> Result<()> {
         self.totals_are_saved = adjustments.is_empty();
-        adjustments
-            .iter()
-            .try_for_each(|adjustment| adjustments::apply(&mut self.totals, &self.streams.topic, adjustment))
+        for adjustment in adjustments {
+            adjustments::apply(&mut self.totals, &self.streams.topic, &self.naming, adjustment)?;
+        }
+        self.confirmed_totals.clone_from(&self.totals);
+        Ok(())
     }
 
     fn local_lag(&self) -> LocalLag {
@@ -134,6 +167,7 @@ impl RedisSource {
     async fn exchange(&mut self, settlements: &[BrokerChange], read: usize) -> Result<()> {
         let queries = self.tracker.queries(read as u64);
         let mut request = describe(settlements);
+        let finished_copies = request["finished_copies"].as_array().map_or(0, Vec::len) as u64;
         request["streams"] = json!(queries);
         (request["max"], request["max_bytes"]) = (read.into(), READ_BYTES.into());
         request["redriven_after"] = json!((self.redriven_unread > 0).then_some(self.redriven_after));
@@ -143,13 +177,18 @@ impl RedisSource {
                 call.arg(letter.event.id.as_str()).arg(entry::letter_field(letter)).arg(&letter.event.body[..]);
             }
         }
-        let (progress_by_stream, batches, adjustments, is_outdated): (String, Vec<Batch>, Vec<String>, bool) =
-            self.run(&call).await?;
+        let (progress_by_stream, batches, adjustments, naming, is_outdated): (String, Vec<Batch>, Vec<String>, String, bool) =
+            self.run_fenced(&call).await?;
         if is_outdated {
+            // The script has counted what there was to count.
+            self.is_remembered = false;
             let topic = &self.streams.topic;
             return Err(Error::Unavailable(format!("a stream or group of the topic {topic} was deleted or moved")));
         }
+        // The losses are of entries from before any change of the tag.
         self.apply_adjustments(&adjustments)?;
+        self.naming = from_json(&naming)?;
+        self.copies = self.copies.saturating_sub(finished_copies);
         // Redriven letters are read first, so if none came, someone has deleted them.
         if read > 0 && batches.first().is_none_or(|(suffix, _, _)| suffix.is_some()) {
             self.redriven_unread = 0;
@@ -166,8 +205,9 @@ impl RedisSource {
         for entry in entry::unpack(&entries).ok_or_else(unreadable)? {
             let tries = tries.next().flatten().as_deref().map(from_json).transpose()?;
             let received = if let Some(suffix) = &suffix {
-                let event = Arc::new(entry.into_event(suffix, &spec.settings, now));
-                Received { handle: event.id.clone(), event, tries, redriven_at: None }
+                let handle = suffix.plain_id(entry.id);
+                let event = Arc::new(entry.into_event(&self.naming, suffix, &spec.settings, now));
+                Received { handle, event, tries, redriven_at: None }
             } else {
                 (self.redriven_after, self.redriven_unread) = (entry.id, self.redriven_unread.saturating_sub(1));
                 let (handle, redriven_at) = (format_compact!("{REDRIVEN}{}", entry.id), entry.id.published_at(now));
@@ -180,19 +220,31 @@ impl RedisSource {
     }
 
     async fn move_to(&mut self, to: SeekTo, is_back: bool) -> Result<()> {
-        let missing = || Error::NotFound(format!("the topic {} has no such event", self.streams.topic));
+        let streams = self.streams.clone();
+        let missing = || Error::NotFound(format!("the topic {} has no such event", streams.topic));
         let (to, event) = match to {
             SeekTo::Earliest => (Some(EntryId::default()), None),
             SeekTo::Latest => (None, None),
             SeekTo::Time(time) => (Some(EntryId::at(time)), None),
             SeekTo::Id(id) => {
-                let (entry, suffix) = self.streams.locate(&id).await?.ok_or_else(missing)?;
+                let (entry, suffix) = streams.event(&id).await?.and_then(|_| ids::parse(&id)).ok_or_else(missing)?;
                 (Some(entry), Some(suffix))
             }
             _ => return Err(Error::Unsupported("Redis cannot seek to such a place".into())),
         };
         let request = json!({ "to": to, "event": event, "back": is_back, "suffixes": self.streams.list().await? });
-        if self.run(&self.fenced(&scripts::SEEK, request)?).await? { Ok(()) } else { Err(missing()) }
+        let call = self.fenced(&scripts::SEEK, request)?;
+        if self.run_fenced(&call).await? { Ok(()) } else { Err(missing()) }
+    }
+}
+
+impl Drop for RedisSource {
+    fn drop(&mut self) {
+        if self.is_remembered {
+            let (totals, streams) = (json!(self.confirmed_totals).to_string(), self.tracker.unfinished_streams());
+            let ledger = Remembered { revision: self.revision, totals, copies: self.copies, streams };
+            self.streams.recovery.remember_ledger(&self.group.name, ledger);
+        }
     }
 }
 
@@ -267,7 +319,7 @@ impl Source for RedisSource {
             return Ok(Found::Unread { published_at: received.event.published_at });
         }
         let Some((entry, suffix)) = ids::parse(id) else { return Ok(Found::Unknown) };
-        let call = self.group.call(&scripts::FIND, json!({ "entry": entry, "suffix": suffix }));
+        let call = self.group.call(&scripts::FIND, json!({ "id": id, "entry": entry, "suffix": suffix }));
         let (state, letter): (String, Option<Entry>) = self.run(&call).await?;
         Ok(match (state.as_str(), letter) {
             (_, Some(letter)) => Found::Dead(Box::new(letter.into_letter()?)),
@@ -304,7 +356,8 @@ impl Source for RedisSource {
 
     async fn finished(&mut self, ids: Vec<EventId>) -> Result<Vec<Finished>> {
         // No entry has the least id, so none is finished.
-        let events: Vec<_> = ids.iter().map(|id| ids::parse(id).unwrap_or_default()).collect();
+        let parsed = ids.iter().map(|id| (id, ids::parse(id).unwrap_or_default()));
+        let events: Vec<_> = parsed.map(|(id, (entry, suffix))| (id, entry, suffix)).collect();
         let answers: Vec<usize> = self.run(&self.group.call(&scripts::FINISHED, json!({ "events": events }))).await?;
         Ok(answers
             .into_iter()
@@ -330,16 +383,19 @@ impl Source for RedisSource {
         for event in &events {
             call.arg(event.id.as_str()).arg(entry::letter_field(&as_letter(event))).arg(&event.body[..]);
         }
-        let (count, adjustments): (u64, Vec<String>) = self.run(&call).await?;
+        let (count, adjustments): (u64, Vec<String>) = self.run_fenced(&call).await?;
         self.apply_adjustments(&adjustments)?;
         self.repairs = repairs.unwrap_or_else(|| self.repairs.clone());
         if kind == "redriven" {
             self.redriven_unread += count;
+            self.copies += count;
             self.tracker.set_local_lag(self.local_lag());
         }
         Ok(count)
     }
 
     /// Nothing holds up the next owner, which claims whatever is pending.
-    async fn close(self: Box<Self>) {}
+    async fn close(mut self: Box<Self>) {
+        self.is_remembered &= self.has_failed;
+    }
 }

@@ -10,9 +10,10 @@ use forebay_core::time::Timestamp;
 use serde_json::json;
 use tokio_util::sync::DropGuard;
 
+use super::connection::from_json;
 use super::entry::Entry;
 use super::group::Group;
-use super::ids::{self, EntryId, Suffix};
+use super::ids::{self, EntryId, Naming, Suffix};
 use super::server::Server;
 use super::source::RedisSource;
 use super::watch::Streams;
@@ -41,10 +42,6 @@ impl RedisTopic {
             self.streams.server.durability.verified_shortfall().await?;
         }
         self.streams.survey().await
-    }
-
-    fn event_of(&self, suffix: &Suffix, entry: Entry) -> Arc<Event> {
-        Arc::new(entry.into_event(suffix, &self.streams.spec().settings, clock::now()))
     }
 }
 
@@ -85,17 +82,19 @@ impl Topic for RedisTopic {
             "after": after, "after_suffix": after_suffix, "limit": limit.max(1), "max_bytes": PAGE_BYTES_MAX,
         });
         let call = scripts::call(&scripts::BROWSE, &self.streams.keys, request);
-        let mut listed: Vec<(String, Entry)> = self.streams.server.feeds.run(&call).await?;
+        let (naming, mut listed): (String, Vec<(String, Entry)>) = self.streams.server.feeds.run(&call).await?;
+        let (naming, spec): (Naming, _) = (from_json(&naming)?, self.streams.spec());
         if from == Browse::Last {
             listed.reverse();
         }
-        let events = listed.into_iter().map(|(suffix, entry)| self.event_of(&Suffix::from_script(&suffix), entry));
+        let events = listed.into_iter().map(|(suffix, entry)| {
+ Arc::new(entry.into_event(&naming, &Suffix::from_script(&suffix), &spec.settings, clock::now())) });
         let mut items: Vec<_> = events.collect();
         // With a limit of 0, the newest event still says where to follow the topic from.
         if limit == 0 && from != Browse::Last {
             items.clear();
         }
-        let next = items.last().map_or_else(|| after_suffix.event_id(after), |event| event.id.clone());
+        let next = items.last().map_or_else(|| after_suffix.plain_id(after), |event| event.id.clone());
         items.truncate(limit);
         Ok(Page { items, next: Some(next.into()) })
     }
@@ -106,11 +105,7 @@ impl Topic for RedisTopic {
     }
 
     async fn event(&self, id: &str) -> Result<Option<Arc<Event>>> {
-        let Some((entry, suffix)) = self.streams.locate(id).await? else { return Ok(None) };
-        let mut range = redis::cmd("XRANGE");
-        range.arg(suffix.stream(&self.streams.keys[0])).arg(entry.to_string()).arg(entry.to_string());
-        let mut entries: Vec<Entry> = self.streams.server.feeds.query(&range).await?;
-        Ok(entries.pop().map(|entry| self.event_of(&suffix, entry)))
+        Ok(self.streams.event(id).await?.map(Arc::new))
     }
 
     async fn attach(&self, spec: FeedSpec) -> Result<Attached> {
@@ -123,12 +118,15 @@ impl Topic for RedisTopic {
     }
 
     async fn delete_subscription(&self, spec: FeedSpec) -> Result<()> {
-        let call = Group::new(&self.streams, &spec)
-            .call(&scripts::DELETE_SUBSCRIPTION, json!({ "subscription": spec.subscription }));
+        let group = Group::new(&self.streams, &spec);
+        let call = group.call(&scripts::DELETE_SUBSCRIPTION, json!({ "subscription": spec.subscription }));
+        // A survey finds the group again if another subscription has it.
+        self.streams.recovery.remove_group(&group.name);
         self.streams.server.feeds.run(&call).await
     }
 
     async fn delete(&self) -> Result<()> {
-        self.streams.server.feeds.run(&scripts::call(&scripts::DELETE, &self.streams.keys, json!({}))).await
+        let request = json!({ "has_keys": self.streams.spec().settings.key_index.is_some() });
+        self.streams.server.feeds.run(&scripts::call(&scripts::DELETE, &self.streams.keys, request)).await
     }
 }

@@ -5,18 +5,21 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use forebay_core::diagnosis::{Drift, TopicState};
+use forebay_core::event::Event;
 use forebay_core::settings::Durability;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::connection::{ManagedConnection, from_json};
-use super::ids::{self, EntryId, Suffix};
+use super::entry::Entry;
+use super::ids::{self, EntryId, Naming, Suffix};
 use super::lag::LagTracker;
+use super::recovery::Recovery;
 use super::server::Server;
 use super::stream_info::{STREAMS_PER_CALL, StreamInfo};
 use super::{keys, scripts};
-use crate::{Error, Result, TopicSpec};
+use crate::{Error, Result, TopicSpec, clock};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 /// With many keys, surveys space out so as to take a tenth of the time at most.
@@ -30,7 +33,8 @@ pub struct Streams {
     pub server: Arc<Server>,
     pub topic: String,
     /// The base stream's name comes first.
-    pub keys: [String; 3],
+    pub keys: Vec<String>,
+    pub recovery: Recovery,
     spec: Mutex<Arc<TopicSpec>>,
     seen: Mutex<Seen>,
     trackers: Mutex<Vec<Weak<LagTracker>>>,
@@ -50,7 +54,8 @@ impl Streams {
     pub fn new(server: Arc<Server>, topic: &str, spec: TopicSpec) -> Self {
         let keys = keys::of_topic(spec.settings.broker_name.as_deref().unwrap_or(topic));
         let (spec, seen, trackers) = (Mutex::new(Arc::new(spec)), Mutex::default(), Mutex::default());
-        Self { server, topic: topic.into(), keys, spec, seen, trackers, attached: Notify::new() }
+        let recovery = Recovery::new(&server);
+        Self { server, topic: topic.into(), keys, recovery, spec, seen, trackers, attached: Notify::new() }
     }
 
     pub fn spec(&self) -> Arc<TopicSpec> {
@@ -93,6 +98,7 @@ impl Streams {
 
     /// Fails unless the topic exists or may be created.
     pub async fn ensure(&self) -> Result<()> {
+        self.recovery.check(&self.server, &self.keys).await?;
         let spec = self.spec();
         let request = json!({ "create": spec.create, "index": spec.settings.key_index });
         let exists = self.server.feeds.run(&scripts::call(&scripts::CREATE, &self.keys, request)).await?;
@@ -123,13 +129,32 @@ impl Streams {
         Ok((is_known || self.list().await?.contains(&suffix)).then_some((entry, suffix)))
     }
 
+    pub async fn naming(&self) -> Result<Naming> {
+        Ok(self.read_entry(json!({})).await?.0)
+    }
+
+    /// The event of this id, which has the tag that the topic's entry has now.
+    pub async fn event(&self, id: &str) -> Result<Option<Event>> {
+        let Some((entry, suffix)) = self.locate(id).await? else { return Ok(None) };
+        let (naming, entry) = self.read_entry(json!({ "entry": entry, "suffix": suffix })).await?;
+        let event = entry.map(|entry| entry.into_event(&naming, &suffix, &self.spec().settings, clock::now()));
+        Ok(event.filter(|event| event.id == id))
+    }
+
+    async fn read_entry(&self, request: Value) -> Result<(Naming, Option<Entry>)> {
+        let call = scripts::call(&scripts::ENTRY, &self.keys, request);
+        let (naming, entry): (String, _) = self.server.feeds.run(&call).await?;
+        Ok((from_json(&naming)?, entry))
+    }
+
     /// A survey measures and trims every stream.
     pub async fn survey(&self) -> Result<()> {
         let listed = self.list().await?;
         let mut all: BTreeSet<Suffix> = self.seen.lock().infos.keys().cloned().collect();
         all.extend(listed.iter().cloned());
         let all = Vec::from_iter(all);
-        self.trim(&all).await?;
+        let groups = self.trim(&all).await?;
+        self.recovery.follow(&self.server, &self.keys, groups).await?;
         self.measure(&all, true).await?;
         let mut seen = self.seen.lock();
         seen.infos.retain(|suffix, info| info.is_some() || listed.contains(suffix));
@@ -149,12 +174,14 @@ impl Streams {
                 let bytes = known.and_then(|known| known.bytes);
                 *known = info.map(|info| StreamInfo { bytes: info.bytes.or(bytes), ..info });
             }
-            self.trackers().iter().for_each(|tracker| tracker.observe(&infos, asked));
+            let generation = self.server.feeds.generation();
+            self.trackers().iter().for_each(|tracker| tracker.observe(&infos, asked, generation));
         }
         Ok(())
     }
 
-    async fn trim(&self, all: &[Suffix]) -> Result<()> {
+    /// Returns Forebay's groups.
+    async fn trim(&self, all: &[Suffix]) -> Result<BTreeSet<String>> {
         let spec = self.spec();
         let limits = |applies: &dyn Fn(&str) -> bool| {
             let retention = spec.settings.retention.filter(|_| applies("retention"));
@@ -163,14 +190,15 @@ impl Streams {
         };
         let (ours, theirs) = (limits(&|_| true), limits(&|key| spec.own_keys.contains(key)));
         let trims_theirs = theirs.as_object().is_some_and(|limits| !limits.values().all(Value::is_null));
-        let base = [Suffix::BASE];
+        let (base, mut groups) = ([Suffix::BASE], Vec::new());
         for suffixes in if trims_theirs { all } else { &base }.chunks(STREAMS_PER_CALL) {
             let request =
                 json!({ "suffixes": suffixes, "ours": ours, "theirs": theirs, "times_from": EntryId::TIMES_FROM });
-            let created_by_us = self.server.feeds.run(&scripts::call(&scripts::TRIM, &self.keys, request)).await?;
-            self.seen.lock().created_by_us = created_by_us;
+            let call = scripts::call(&scripts::TRIM, &self.keys, request);
+            let (created_by_us, found): (bool, Vec<String>) = self.server.feeds.run(&call).await?;
+            (self.seen.lock().created_by_us, groups) = (created_by_us, found);
         }
-        Ok(())
+        Ok(groups.into_iter().collect())
     }
 
     pub async fn watch(self: Arc<Self>) {

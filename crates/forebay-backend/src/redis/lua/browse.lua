@@ -1,4 +1,5 @@
 -- Lists the entries of several streams in the order of id and then suffix, or the reverse, as {suffix, entry}.
+-- Returns how they are named, and the list.
 
 local backward, heads = request.backward, {}
 
@@ -30,4 +31,4 @@ while #heads > 0 and #listed < request.limit and bytes < request.max_bytes do
   bytes = bytes + size_of(head.entry)
   advance(head.suffix, '(' .. head.entry[1])
 end
-return listed
+return { select(2, load_naming()), listed }

@@ -1,11 +1,16 @@
 -- Says whether the topic exists, having created it if the request allows. KEYS[2] marks a stream that Forebay made.
 
-local kind = redis.call('TYPE', KEYS[1]).ok
-if kind == 'stream' then return 1 end
-if kind ~= 'none' then return redis.error_reply('WRONGTYPE the key ' .. KEYS[1] .. ' is a ' .. kind .. ', not a stream') end
+refuse_other_type(KEYS[1])
 local has_keys = request.index and redis.call('EXISTS', request.index) == 1
-if not request.create then return has_keys and 1 or 0 end
+local exists = is_stream(KEYS[1])
+if not (exists or has_keys or request.create) then return 0 end
+local naming = load_naming()
+if exists or not request.create then return 1 end
 
+if naming.tag then
+  retag(naming)
+  save_naming(naming)
+end
 -- The only way to make a stream without adding an entry.
 redis.call('XGROUP', 'CREATE', KEYS[1], 'forebay', '0', 'MKSTREAM')
 redis.call('XGROUP', 'DESTROY', KEYS[1], 'forebay')

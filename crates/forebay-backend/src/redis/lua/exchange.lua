@@ -63,16 +63,13 @@ local function read_stranded(stream, suffix, progress)
     local entries = redis.call('XCLAIM', stream, GROUP, CONSUMER, 0, unpack(ids))
     hand_over(suffix, entries, function(id) return id .. suffix end)
     for _, entry in ipairs(entries) do found[entry[1]] = true end
-    local loss = { kind = 'lost', count = 0, suffix = suffix }
+    local gone = {}
     for _, id in ipairs(ids) do
-      if not found[id] then
-        loss.count, loss.first, loss.last = loss.count + 1, loss.first or id, id
-        redis.call('HDEL', TRIES, id .. suffix)
-      end
+      if not found[id] then gone[#gone + 1] = id end
     end
-    adjust(loss)
-    events_left = events_left - loss.count
-    progress.open, progress.stranded, progress.swept = progress.open - loss.count, progress.stranded - #ids, ids[#ids]
+    lose_stranded(suffix, progress, gone)
+    events_left = events_left - #gone
+    progress.stranded, progress.swept = math.max(progress.stranded - #entries, 0), ids[#ids]
   end
 end
 
@@ -112,8 +109,9 @@ for _, query in ipairs(request.streams) do
       count_losses(stream, suffix, progress, info)
     end
     save_progress(suffix, progress)
-    progress.counting, progress.inexact = progress.count ~= nil, progress.next ~= nil and before(progress.cursor, info.deleted)
+    progress.counting, progress.deleted = progress.count ~= nil or counting_allowance <= 0, info.deleted
     progress_by_stream[suffix] = progress
   end
 end
-return { cjson.encode(progress_by_stream), batches, redis.call('LRANGE', ADJUSTMENTS, 0, -1), outdated and 1 or 0 }
+local adjustments = redis.call('LRANGE', ADJUSTMENTS, 0, -1)
+return { cjson.encode(progress_by_stream), batches, adjustments, select(2, load_naming()), outdated and 1 or 0 }

@@ -46,7 +46,8 @@ end
 -- Returns each live server as {url, subscriptions}; and each offered subscription that another holds, with its URL.
 function actions.announce()
   local time, peers = now(), {}
-  redis.call('HSET', SERVERS, request.url, cjson.encode({ at = time, subscriptions = request.subscriptions }))
+  local me = { at = time, subscriptions = request.subscriptions, knows_tags = true }
+  redis.call('HSET', SERVERS, request.url, cjson.encode(me))
   redis.call('PEXPIRE', SERVERS, request.term)
   local servers = redis.call('HGETALL', SERVERS)
   for index = 1, #servers, 2 do

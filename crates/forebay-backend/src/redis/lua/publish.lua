@@ -2,12 +2,13 @@
 -- duplicate, or nil if the stream is missing. Their fields follow the request in ARGV.
 
 if redis.call('EXISTS', KEYS[1]) == 0 then return nil end
-local answers, from = {}, 2
+local answers, from, naming = {}, 2, load_naming()
 for index, event in ipairs(request.events) do
   local id = event.seen and redis.call('GET', event.seen)
   answers[index] = { id, id and 1 or 0 }
   if not id then
-    answers[index][1] = redis.call('XADD', KEYS[1], '*', unpack(ARGV, from, from + event.arguments - 1))
+    local entry_id = redis.call('XADD', KEYS[1], '*', unpack(ARGV, from, from + event.arguments - 1))
+    answers[index][1] = event_id(naming, entry_id, '')
     if event.seen then redis.call('SET', event.seen, answers[index][1], 'PX', request.window) end
   end
   from = from + event.arguments

@@ -22,9 +22,16 @@ local function position_in(stream, info)
   return first, not first and info.last or behind and behind[1] or '0-0'
 end
 
+-- The owner's copies go with this attachment, so an entry of which there is nothing else is lost.
+local function locate_to_move(suffix)
+  local progress, info = locate(suffix)
+  if progress then count_unlisted(suffix, progress, progress.open - redis.call('XPENDING', stream_of(suffix), GROUP)[1]) end
+  return progress, info
+end
+
 local function move_back(suffix)
   local stream = stream_of(suffix)
-  local progress, info = locate(suffix)
+  local progress, info = locate_to_move(suffix)
   if not progress then return end
   local first, cursor = position_in(stream, info)
   if not first or before(progress.cursor, first[1]) then return save_progress(suffix, progress) end
@@ -49,7 +56,7 @@ end
 
 local function move(suffix)
   local stream = stream_of(suffix)
-  local progress, info = locate(suffix)
+  local progress, info = locate_to_move(suffix)
   if not progress then return end
   local first, cursor = position_in(stream, info)
   adjust({ kind = 'skipped', count = pending_before(stream, first and first[1]) })
@@ -69,12 +76,13 @@ end
 
 -- A redriven letter before the new position is skipped; one after it gives way to its original, if that is still there.
 local function drop_redriven()
-  local skipped, entry = 0, copy_after(REDRIVEN, '0-0')
+  local skipped, entry, naming = 0, copy_after(REDRIVEN, '0-0'), read_naming()
   while entry do
-    local id, suffix = entry[2][2]:match('^(%d+-%d+)(.*)')
+    local id, suffix = entry[2][2]:match('^(%d+-%d+)[^:]*(.*)')
     local is_skipped = not to or before(id, to)
     if is_skipped then skipped = skipped + 1 end
-    if is_skipped or entry_at(stream_of(suffix), id) then remove_copy(REDRIVEN, entry) end
+    local has_original = event_id(naming, id, suffix) == entry[2][2] and entry_at(stream_of(suffix), id)
+    if is_skipped or has_original then remove_copy(REDRIVEN, entry) end
     entry = copy_after(REDRIVEN, entry[1])
   end
   adjust({ kind = 'skipped', count = skipped })

@@ -4,6 +4,17 @@
 -- percent-encoded, is a key's.
 
 local request = cjson.decode(ARGV[1])
+-- Forebay's groups, the record of `naming.lua`, the groups whose state Redis may have lost, and the list of servers.
+local MEMBERS, NAMING, AFFECTED, SERVERS = unpack(KEYS, #KEYS - 3)
+
+local function now_micros()
+  local time = redis.call('TIME')
+  return time[1] * 1000000 + time[2]
+end
+
+local function whole(number)
+  return string.format('%.0f', math.floor(number))
+end
 
 local function stream_of(suffix)
   return KEYS[1] .. suffix:gsub('%%(%x%x)', function(hex) return string.char(tonumber(hex, 16)) end)
@@ -33,6 +44,12 @@ end
 
 local function is_stream(stream)
   return redis.call('TYPE', stream).ok == 'stream'
+end
+
+local function refuse_other_type(stream)
+  local kind = redis.call('TYPE', stream).ok
+  if kind == 'stream' or kind == 'none' then return end
+  error(redis.error_reply('WRONGTYPE the key ' .. stream .. ' is a ' .. kind .. ', not a stream'))
 end
 
 local function measure(stream)

@@ -1,5 +1,5 @@
--- Trims streams, never taking what any group has yet to acknowledge. KEYS[2] marks a stream that Forebay made, and
--- KEYS[3] lists Forebay's groups.
+-- Trims streams, never taking what any group has yet to acknowledge. KEYS[2] marks a stream that Forebay made.
+-- Returns whether it did, and Forebay's groups.
 
 local NODE_ENTRIES = 100
 
@@ -29,14 +29,14 @@ local function cap(stream, max_events, first_kept)
 end
 
 -- Entry ids come from Redis's clock, so their age is judged by it too.
-local time = redis.call('TIME')
 for _, limits in ipairs({ request.ours, request.theirs }) do
-  local millis = limits.retention and time[1] * 1000 + math.floor(time[2] / 1000) - limits.retention
-  limits.keep_from = millis and string.format('%.0f-0', math.max(millis, 0))
+  local millis = limits.retention and now_micros() / 1000 - limits.retention
+  limits.keep_from = millis and whole(math.max(millis, 0)) .. '-0'
 end
 
 local base_limits = is_ours(KEYS[2]) and request.ours or request.theirs
-local members = redis.call('SMEMBERS', KEYS[3])
+local members, base = redis.call('SUNION', MEMBERS, AFFECTED), measure(KEYS[1])
+if base or redis.call('EXISTS', NAMING) == 1 then follow_naming(base, true) end
 for _, suffix in ipairs(request.suffixes) do
   local stream, limits = stream_of(suffix), suffix == '' and base_limits or request.theirs
   local info = (limits.keep_from or limits.max_events) and measure(stream)
@@ -52,4 +52,4 @@ for _, suffix in ipairs(request.suffixes) do
     end
   end
 end
-return base_limits == request.ours and 1 or 0
+return { base_limits == request.ours and 1 or 0, members }
