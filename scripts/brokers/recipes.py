@@ -13,6 +13,12 @@ from .postgres import postgres
 from .server import Failure, Server
 
 
+def least_redis_commands() -> list[str]:
+    """Taken from the manual, so that the tests prove what it says."""
+    page = (Path(__file__).resolve().parents[2] / "docs/backends/redis.md").read_text()
+    return page.partition(" -@all\n")[2].partition("```")[0].split()
+
+
 def redis(root: Path) -> dict[str, str]:
     port, directory = next(PORTS), home(root, "redis")
     # Tests that start a Redis of their own find the same program on PATH.
@@ -20,8 +26,14 @@ def redis(root: Path) -> dict[str, str]:
     program.symlink_to(install.redis_program())
     command = [str(program), "--bind", HOST, "--port", str(port)]
     command += ["--save", "", "--appendonly", "yes", "--appendfsync", "always"]
+    command += ["--user", "least", "on", ">forebay-secret", "~t*", "~forebay:*", *least_redis_commands()]
     Server(str(directory), "redis", port, command).save()
-    return {"REDIS_URL": f"redis://{HOST}:{port}", "PATH": f"{program.parent}:{os.environ['PATH']}"}
+    return {
+        "REDIS_URL": f"redis://{HOST}:{port}",
+        "REDIS_LEAST_URL": f"redis://least:forebay-secret@{HOST}:{port}",
+        "REDIS_LEAST_COMMANDS": " ".join(least_redis_commands()),
+        "PATH": f"{program.parent}:{os.environ['PATH']}",
+    }
 
 
 def rabbitmq_definitions() -> dict[str, object]:

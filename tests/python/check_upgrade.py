@@ -23,7 +23,11 @@ def name():
 
 
 def on(broker):
-    return toml_table("backends.b", url=os.environ[BROKERS[broker]]) + toml_table("defaults.topic", backend="b")
+    # A stop would otherwise wait long for the events that are left leased.
+    server = toml_table("server", shutdown_grace="1s")
+    return (
+        server + toml_table("backends.b", url=os.environ[BROKERS[broker]]) + toml_table("defaults.topic", backend="b")
+    )
 
 
 def subscription(name, topic, **keys):
@@ -178,3 +182,27 @@ def test_redis_ids_agree_while_both_releases_run(server, name, tmp_path_factory)
         assert server.stop() == 0
         await_state(new, name, "active")
         assert ids_of(take(new, name, 10)) == ids
+
+
+def test_a_subscription_on_two_redis_databases_goes_on_beside_the_earlier_release(
+    server, target, name, tmp_path_factory
+):
+    topics = [f"{name}-{database}" for database in (1, 2)]
+    config = [toml_table(f"subscriptions.{name}", topics=topics, target=target.url)]
+    for topic in topics:
+        config += [toml_table(f"backends.{topic}", url=f"{os.environ['REDIS_URL']}/{topic[-1]}")]
+        config += [toml_table(f"topics.{topic}", backend=topic)]
+    server.binary = OLD_BINARY
+    server.start(*config)
+    await_state(server, name, "active")
+    with closing(Server(tmp_path_factory.mktemp("new"))) as new:
+        new.start(*config)
+        for topic in topics:
+            publish(new, topic, range(5))
+        new.settles(name, received=10, acked=10, exact=True)
+        # Draining makes the earlier release hand over.
+        server.ok("POST", "/drainz")
+        for topic in topics:
+            publish(new, topic, range(5, 10))
+        for each in (new, server):
+            each.settles(name, received=20, acked=20, exact=True)

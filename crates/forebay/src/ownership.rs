@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use forebay_backend::{self as backend, Backend, Claim, Coordinator, Lease};
 use forebay_core::attachment::Hold;
-use forebay_core::ownership::{ANNOUNCE_GAP, Action, ClaimAnswer, HAND_OVER_WAIT, Ownership, Peer};
+use forebay_core::ownership::{ANNOUNCE_GAP, Action, ClaimAnswer, HAND_OVER_WAIT, Ownership, Peer, StandingChange};
 use forebay_core::time::Timestamp;
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -33,7 +34,20 @@ pub(crate) struct OwnershipHandle {
     task: AbortOnDropHandle<()>,
 }
 
+/// How one server's tasks reach each other, by back end. Clones share one list.
+#[derive(Clone, Default)]
+pub(crate) struct OwnershipTasks(Arc<Mutex<BTreeMap<Arc<str>, mpsc::WeakUnboundedSender<Command>>>>);
+
+impl OwnershipTasks {
+    fn tell_others(&self, backend: &str, change: &StandingChange) {
+        let tasks = self.0.lock();
+        let others = tasks.iter().filter(|(name, _)| &***name != backend).filter_map(|(_, task)| task.upgrade());
+        others.for_each(|task| drop(task.send(Command::Standing(change.clone()))));
+    }
+}
+
 enum Command {
+    Standing(StandingChange),
     Add(Arc<Subscription>),
     Remove(Arc<str>, Reply<()>),
 }
@@ -46,9 +60,11 @@ impl OwnershipHandle {
         backends: &Backends,
         subscriptions: &Subscriptions,
         catch_up: &CatchUp,
+        tasks: &OwnershipTasks,
     ) -> Option<Self> {
         let backend = backends.get(name).filter(|backend| backend.coordinator().is_some())?;
         let (commands, inbox) = mpsc::unbounded_channel();
+        tasks.0.lock().insert(name.into(), commands.downgrade());
         let task = Task {
             name: name.into(),
             backend: backend.clone(),
@@ -56,6 +72,7 @@ impl OwnershipHandle {
             backends: backends.clone(),
             all_subscriptions: subscriptions.clone(),
             catch_up: catch_up.clone(),
+            tasks: tasks.clone(),
         };
         let task = AbortOnDropHandle::new(tokio::spawn(task.run(inbox)));
         Some(Self { backend, me: me.clone(), commands, task })
@@ -89,6 +106,7 @@ struct Task {
     backends: Backends,
     all_subscriptions: Subscriptions,
     catch_up: CatchUp,
+    tasks: OwnershipTasks,
 }
 
 enum JobResult {
@@ -114,10 +132,13 @@ impl Task {
                 // A removal is taken before the claim that waited for it.
                 biased;
                 command = inbox.recv() => match command {
+                    Some(Command::Standing(change)) => ownership.handle_standing(now(), change),
                     Some(Command::Add(subscription)) => {
                         // The others learn at once that this server has something to offer.
                         announce_at = announce_at.map(|at| if subscriptions.is_empty() { started } else { at });
-                        ownership.add(now(), &subscription.name, !subscription.config().definition.is_orphan());
+                        let config = subscription.config();
+                        ownership.link(&subscription.name, &self.name, config.shared_backends());
+                        ownership.add(now(), &subscription.name, !config.definition.is_orphan());
                         ownership.set_blocks_publishers(&subscription.name, subscription.blocking_bound().is_some());
                         removals.remove(&subscription.name);
                         subscriptions.insert(subscription.name.clone(), subscription);
@@ -150,6 +171,9 @@ impl Task {
                         JobResult::Announced(coordinator.announce(me, &offered).await.unwrap_or_default())
                     }));
                 }
+            }
+            while let Some(change) = ownership.poll_standing() {
+                self.tasks.tell_others(&self.name, &change);
             }
             while let Some((name, action)) = ownership.poll_action() {
                 jobs.extend(self.start(coordinator, subscriptions[&name].clone(), action));

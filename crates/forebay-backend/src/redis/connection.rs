@@ -171,7 +171,9 @@ impl ManagedConnection {
                 "{server} is a Sentinel, which Forebay cannot use; give it an address that always leads to the primary"
             ),
             (code, _) if is_cluster || ["MOVED", "CROSSSLOT", "CLUSTERDOWN"].contains(&code) => {
-                format!("{server} is a Redis Cluster, which Forebay cannot use; give it a server with cluster-enabled no")
+                format!(
+                    "{server} is a Redis Cluster, which Forebay cannot use; give it a server with cluster-enabled no"
+                )
             }
             _ if error.kind() == ErrorKind::AuthenticationFailed => {
                 format!("{server} refused the user name or password")

@@ -41,8 +41,7 @@ impl Continuity {
     /// A check that `counts` is a write.
     pub async fn check(&self, counts: bool) -> Result<()> {
         let sent = self.known.lock().clone();
-        let request =
-            json!({ "origin": sent.origin, "count": sent.count, "fresh_origin": keys::unique_name(), "counts": counts });
+        let request = json!({ "origin": sent.origin, "count": sent.count, "fresh_origin": keys::unique_name(), "counts": counts });
         let call = scripts::call(&scripts::CONTINUITY, &[keys::continuity()], request);
         let (origin, count, has_lost): (String, u64, bool) = self.connection.run(&call).await?;
         let mut known = self.known.lock();
@@ -64,10 +63,11 @@ impl Continuity {
 
     pub fn hazard(&self) -> Option<Hazard> {
         self.known.lock().lost_at.filter(|at| at.elapsed() < REPORTED_FOR).map(|_| Hazard {
-            why: "In the last ten minutes Redis came back without some or all of its data, as after FLUSHDB, a restart \
+            why:
+                "In the last ten minutes Redis came back without some or all of its data, as after FLUSHDB, a restart \
                   without persistence, or a failover. What Forebay had not seen cannot be counted, so the ledgers are \
                   not exact."
-                .into(),
+                    .into(),
             fix: "Publish again what was sent just before. Set appendonly to yes and appendfsync to always, and keep \
                   events that must survive a failover on another back end."
                 .into(),

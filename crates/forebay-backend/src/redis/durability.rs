@@ -81,7 +81,9 @@ fn eviction_policy(config: &HashMap<String, String>) -> Option<&str> {
 fn hazard(config: &HashMap<String, String>) -> Option<Hazard> {
     let policy = eviction_policy(config)?;
     let effect = match policy.starts_with("volatile") {
-        true => "idempotency keys and leases to make room. Then an event can be stored twice, and two servers can deliver at once",
+        true => {
+            "idempotency keys and leases to make room. Then an event can be stored twice, and two servers can deliver at once"
+        }
         false => "whole streams to make room",
     };
     Some(Hazard {

@@ -48,8 +48,7 @@ impl Group {
         let start = if spec.start == Start::Latest { "latest" } else { "earliest" };
         streams.recovery.check(&streams.server, &streams.keys).await?;
         let remembered = self.attachment.as_ref().and_then(|_| streams.recovery.ledger(&self.name));
-        let request =
-            json!({ "subscription": spec.subscription, "start": start, "suffixes": suffixes, "remembered": remembered });
+        let request = json!({ "subscription": spec.subscription, "start": start, "suffixes": suffixes, "remembered": remembered });
         let answer = streams.server.feeds.run(&self.call(&scripts::CREATE_SUBSCRIPTION, request)).await?;
         streams.recovery.add_group(&self.name);
         Ok(answer)

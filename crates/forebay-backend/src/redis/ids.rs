@@ -167,7 +167,8 @@ mod tests {
 
     #[test]
     fn only_entries_after_an_earlier_releases_have_a_tag() {
-        let naming = Naming { tag: Some("0123456789".into()), plain_through: "17-3".parse().unwrap(), ..Naming::default() };
+        let naming =
+            Naming { tag: Some("0123456789".into()), plain_through: "17-3".parse().unwrap(), ..Naming::default() };
         for (sequence, id) in [(3, "17-3"), (4, "17-4-0123456789")] {
             let entry = EntryId { time: 17, sequence };
             assert_eq!((naming.event_id(entry, &Suffix::BASE).as_str(), parse(id)), (id, Some((entry, Suffix::BASE))));
@@ -176,7 +177,9 @@ mod tests {
 
     #[test]
     fn other_spellings_are_no_ids() {
-        for text in ["", "17", "17-", "+17-3", "017-3", "17-3-", "17-3-abc", "17-3:a b", "17-3:%61", "99999999999999999999-0"] {
+        for text in
+            ["", "17", "17-", "+17-3", "017-3", "17-3-", "17-3-abc", "17-3:a b", "17-3:%61", "99999999999999999999-0"]
+        {
             assert_eq!(parse(text), None, "{text}");
         }
     }

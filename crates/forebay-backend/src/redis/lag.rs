@@ -139,7 +139,8 @@ impl LagState {
                 }
                 (progress.added, progress.last, progress.deleted) = (info.added, info.last, info.deleted);
                 self.set(suffix, Some((progress, reported)));
-                let lost_stranded = progress.stranded > 0 && info.first.is_none_or(|first| progress.waiting_from < Some(first));
+                let lost_stranded =
+                    progress.stranded > 0 && info.first.is_none_or(|first| progress.waiting_from < Some(first));
                 if lost_stranded || info.added.saturating_sub(info.length) > progress.position {
                     self.request_check(suffix);
                 }

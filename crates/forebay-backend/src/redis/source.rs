@@ -89,7 +89,11 @@ impl RedisSource {
             tracker: Arc::new(LagTracker::new(suffixes, streams.server.feeds.generation(), has_gap)),
             totals: totals.as_deref().map(from_json).transpose()?.unwrap_or_default(),
             totals_are_saved: true,
- confirmed_totals: Totals::default(), revision, copies, is_remembered: false, has_failed: false,
+            confirmed_totals: Totals::default(),
+            revision,
+            copies,
+            is_remembered: false,
+            has_failed: false,
             buffer: VecDeque::new(),
             buffered_bytes: 0,
             last_take_max: 0,
@@ -177,8 +181,13 @@ impl RedisSource {
                 call.arg(letter.event.id.as_str()).arg(entry::letter_field(letter)).arg(&letter.event.body[..]);
             }
         }
-        let (progress_by_stream, batches, adjustments, naming, is_outdated): (String, Vec<Batch>, Vec<String>, String, bool) =
-            self.run_fenced(&call).await?;
+        let (progress_by_stream, batches, adjustments, naming, is_outdated): (
+            String,
+            Vec<Batch>,
+            Vec<String>,
+            String,
+            bool,
+        ) = self.run_fenced(&call).await?;
         if is_outdated {
             // The script has counted what there was to count.
             self.is_remembered = false;

@@ -88,7 +88,8 @@ impl Topic for RedisTopic {
             listed.reverse();
         }
         let events = listed.into_iter().map(|(suffix, entry)| {
- Arc::new(entry.into_event(&naming, &Suffix::from_script(&suffix), &spec.settings, clock::now())) });
+            Arc::new(entry.into_event(&naming, &Suffix::from_script(&suffix), &spec.settings, clock::now()))
+        });
         let mut items: Vec<_> = events.collect();
         // With a limit of 0, the newest event still says where to follow the topic from.
         if limit == 0 && from != Browse::Last {

@@ -113,7 +113,9 @@ mod redis {
 
     mod client;
     mod foreign;
+    mod ids;
     mod key_index;
+    mod lost_data;
     mod servers;
     mod trimming;
 }

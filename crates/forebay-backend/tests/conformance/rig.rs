@@ -40,8 +40,8 @@ impl Subject {
 
 pub static EMBEDDED: Subject = Subject::new(BackendKind::Embedded, "embedded", "", true);
 pub static POSTGRES: Subject = Subject::new(BackendKind::Postgres, "postgres", "POSTGRES_URL", true);
-pub static REDIS: Subject = Subject::new(BackendKind::Redis, "redis", "REDIS_URL", true);
 pub static RABBITMQ: Subject = Subject::new(BackendKind::RabbitMq, "rabbitmq", "AMQP_LEAST_URL", false);
+pub static REDIS: Subject = Subject::new(BackendKind::Redis, "redis", "REDIS_LEAST_URL", true);
 pub static KAFKA: Subject = Subject::new(BackendKind::Kafka, "kafka", "KAFKA_URL", true);
 
 enum Turn {

@@ -7,9 +7,20 @@ fn a_subscription_has_one_owner_whatever_happens_to_the_servers() {
     for seed in 0..100 {
         simulate(seed, None, &mut coverage).unwrap_or_else(|violation| panic!("{violation}"));
     }
-    let Coverage { handed_out, pauses, crashes, stops, lost_calls, lapses, fenced, hand_overs, hand_overs_put_off } =
-        coverage;
-    let counts = [handed_out, pauses, crashes, stops, lost_calls, lapses, fenced, hand_overs, hand_overs_put_off];
+    let Coverage {
+        handed_out,
+        pauses,
+        crashes,
+        stops,
+        lost_calls,
+        lapses,
+        fenced,
+        hand_overs,
+        hand_overs_put_off,
+        splits,
+    } = coverage;
+    let counts =
+        [handed_out, pauses, crashes, stops, lost_calls, lapses, fenced, hand_overs, hand_overs_put_off, splits];
     assert!(counts.iter().all(|count| *count > 5), "{coverage:?}");
 }
 

@@ -44,9 +44,13 @@ mod push;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
 mod refused_writes;
+#[cfg(feature = "redis")]
+mod redis;
 mod repair;
 mod search;
 mod serve;
+#[cfg(all(feature = "postgres", feature = "redis", feature = "rabbitmq", feature = "kafka"))]
+mod several_backends;
 mod status;
 #[cfg(any(feature = "postgres", feature = "redis"))]
 mod store;

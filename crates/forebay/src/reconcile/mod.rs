@@ -30,7 +30,7 @@ use crate::backends::Backends;
 use crate::catch_up::{CatchUp, CatchUpRequest};
 use crate::config::LiveConfig;
 use crate::error::{Error, Result};
-use crate::ownership::OwnershipHandle;
+use crate::ownership::{OwnershipHandle, OwnershipTasks};
 use crate::records::Stored;
 use crate::subscription::{Message, Reply, Subscription, Subscriptions, WorkerServices};
 use crate::topic::{CreationRequest, Topics};
@@ -99,6 +99,7 @@ struct Reconciler {
     registries: Registries,
     /// By shared back end.
     ownerships: BTreeMap<Arc<str>, OwnershipHandle>,
+    ownership_tasks: OwnershipTasks,
     /// By topic that is not local: the task that opens it when its broker answers.
     preparers: BTreeMap<Arc<str>, AbortOnDropHandle<()>>,
     /// From an earlier run, until their subscriptions start.
@@ -120,6 +121,7 @@ impl ReconcilerHandle {
             catalog: Catalog::default(),
             registries,
             ownerships: BTreeMap::new(),
+            ownership_tasks: OwnershipTasks::default(),
             preparers: BTreeMap::new(),
             stored_controls: BTreeMap::new(),
             sharing: None,

@@ -153,7 +153,8 @@ impl Reconciler {
 
     pub(super) fn start_ownership(&mut self, name: &str) {
         let super::Registries { advertise, backends, subscriptions, catch_up, .. } = &self.registries;
-        let ownership = OwnershipHandle::start(name, advertise, backends, subscriptions, catch_up);
+        let ownership =
+            OwnershipHandle::start(name, advertise, backends, subscriptions, catch_up, &self.ownership_tasks);
         self.ownerships.extend(ownership.map(|ownership| (name.into(), ownership)));
     }
 

@@ -1,21 +1,19 @@
 //! Another team's program.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use forebay_backend::Topic;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, FromRedisValue};
 
 use crate::reader::Reader;
-use crate::rig::{REDIS, Rig, until};
+use crate::rig::{REDIS, Rig, until, variable};
 
 pub struct Client(MultiplexedConnection);
 
 /// A rig, a plain client of its Redis, and the name of its topic's stream.
 pub async fn setup() -> (Rig, Client, String) {
     let rig = Rig::new(&REDIS).await;
-    let (client, name) = (Client::connect(&rig.url()).await.unwrap(), rig.name.clone());
+    let (client, name) = (Client::connect(&variable("REDIS_URL")).await.unwrap(), rig.name.clone());
     (rig, client, name)
 }
 
@@ -53,13 +51,17 @@ impl Client {
     }
 
     /// Returns once the topic's watch has made a whole round, with its trimming, that began after this call.
-    pub async fn await_survey(&self, stream: &str, topic: &Arc<dyn Topic>) {
+    pub async fn await_survey(&self, stream: &str) {
+        // Each survey puts right the record of the stream's first entry, and no one else here does.
+        let key = format!("forebay:v1:{{{stream}}}:ids");
+        let record = async || {
+            serde_json::from_str::<serde_json::Value>(&self.ask::<String>(format!("GET {key}")).await).unwrap()
+        };
         for _twice in 0..2 {
-            let bytes = topic.state().bytes;
-            // Only a survey measures the stream's memory, and a group that has read everything adds to it.
-            let group = format!("idle-{}", fastrand::u64(..));
-            self.tell(format!("XGROUP CREATE {stream} {group} $")).await;
-            until("a survey", async || (topic.state().bytes != bytes).then_some(())).await;
+            let mut spoilt = record().await;
+            spoilt["first"] = "0-0".into();
+            self.tell(format!("SET {key} {spoilt}")).await;
+            until("a survey", async || (record().await["first"] != "0-0").then_some(())).await;
         }
     }
 }
@@ -74,4 +76,9 @@ pub async fn expect_lost(reader: &mut Reader, count: u64) {
         (reader.status.tally.lost == count).then_some(())
     })
     .await;
+}
+
+/// The id of the entry that holds an event of a topic's base stream.
+pub fn entry_id(id: &str) -> &str {
+    id.rsplit_once('-').unwrap().0
 }

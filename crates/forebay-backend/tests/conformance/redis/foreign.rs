@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use forebay_backend::{Error, FeedSpec, clock};
+use forebay_backend::{Browse, Error, FeedSpec, clock};
 use forebay_core::event::NewEvent;
 use forebay_core::feed::SeekTo;
 use forebay_core::ledger::{LossReason, Tally};
 use forebay_core::order::partition_of;
 use forebay_core::settings::Start;
 
-use super::client::{expect_lost, setup};
+use super::client::{entry_id, expect_lost, setup};
 use crate::reader::{Reader, numbers};
 use crate::rig::{append, numbered, publish, topic_spec, until};
 
@@ -20,7 +20,7 @@ async fn a_plain_client_reads_the_body_and_the_extras_as_fields() {
     let ids = append(&rig.topic().await, [event]).await;
     let entries: Vec<(String, Vec<String>)> = client.ask(format!("XRANGE {stream} - +")).await;
     let fields = ["data", "{ }", "key", "k", "content-type", "text/plain", "tenant", "7"];
-    assert_eq!(entries, [(ids[0].to_string(), fields.map(String::from).into())]);
+    assert_eq!(entries, [(entry_id(&ids[0]).to_owned(), fields.map(String::from).into())]);
 }
 
 #[tokio::test]
@@ -77,7 +77,7 @@ async fn what_another_consumer_of_the_group_acknowledges_is_not_lost_and_what_it
     let (_topic, mut reader, ids) = rig.filled(6).await;
     let group = rig.subscription("a");
     client.tell(format!("XREADGROUP GROUP {group} other COUNT 4 STREAMS {stream} >")).await;
-    client.tell(format!("XACK {stream} {group} {} {}", ids[0], ids[2])).await;
+    client.tell(format!("XACK {stream} {group} {} {}", entry_id(&ids[0]), entry_id(&ids[2]))).await;
     reader.expect([1, 3, 4, 5]).await;
     assert_eq!(reader.status.tally, Tally::default());
 }
@@ -117,10 +117,69 @@ async fn pending_entries_trimmed_while_nobody_holds_them_are_counted_with_their_
 }
 
 #[tokio::test]
+async fn entries_that_were_read_ahead_and_trimmed_leave_the_lag_without_a_read() {
+    let (rig, client, stream) = setup().await;
+    let (topic, mut reader, _) = rig.filled(15_000).await;
+    reader.take(14_000).await;
+    reader.close().await;
+    client.tell(format!("XTRIM {stream} MAXLEN 3000")).await;
+    let mut reader = rig.reader(&topic, "a").await;
+    assert_eq!((reader.status.tally.lost, reader.extent.borrow().end.seq - reader.status.cursor.seq), (12_000, 3000));
+
+    client.tell(format!("XTRIM {stream} MAXLEN 2500")).await;
+    expect_lost(&mut reader, 12_500).await;
+    reader.expect_waiting(2500).await;
+    client.tell(format!("XTRIM {stream} MAXLEN 0")).await;
+    expect_lost(&mut reader, 15_000).await;
+    reader.expect([]).await;
+    assert!(!reader.extent.borrow().inexact);
+}
+
+#[tokio::test]
+async fn entries_that_are_trimmed_with_their_references_are_delivered_from_a_copy_or_counted() {
+    let (rig, client, stream) = setup().await;
+    let (topic, mut reader, ids) = rig.filled(20).await;
+    let has_delref = client.ask::<Vec<redis::Value>>("COMMAND INFO XDELEX").await != [redis::Value::Nil];
+    let remove = async |numbers: std::ops::Range<usize>, is_head: bool| {
+        let entries = Vec::from_iter(ids[numbers.clone()].iter().map(|id| entry_id(id))).join(" ");
+        let (trim, count) = (format!("XTRIM {stream} MINID {}", entry_id(&ids[numbers.end])), numbers.len());
+        match (has_delref, is_head) {
+            (true, true) => client.tell(format!("{trim} DELREF")).await,
+            (true, false) => client.tell(format!("XDELEX {stream} DELREF IDS {count} {entries}")).await,
+            // The same in two steps, on a server that is older than 8.2.
+            (false, _) => {
+                client.tell(if is_head { trim } else { format!("XDEL {stream} {entries}") }).await;
+                client.tell(format!("XACK {stream} {} {entries}", rig.subscription("a"))).await;
+            }
+        }
+    };
+    let held = reader.take(20).await;
+    remove(0..5, true).await;
+    publish(&topic, 20..21).await;
+    reader.take(1).await;
+    reader.ack(&held[..2]).await;
+    reader.close().await;
+
+    let mut reader = rig.reader(&topic, "a").await;
+    assert_eq!(reader.status.tally, Tally { acked: 2, lost: 3, ..Tally::default() });
+    remove(5..8, true).await;
+    expect_lost(&mut reader, 6).await;
+    remove(10..12, false).await;
+    reader.expect([8, 9].into_iter().chain(12..21)).await;
+    assert_eq!(reader.status.tally.lost, 8);
+
+    remove(8..10, true).await;
+    reader.feed.seek(SeekTo::Latest).await.unwrap();
+    reader.close().await;
+    let tally = rig.reader(&topic, "a").await.status.tally;
+    assert_eq!(tally, Tally { acked: 2, lost: 10, skipped: 9, ..Tally::default() });
+}
+
+#[tokio::test]
 async fn a_deletion_ahead_of_the_group_makes_lag_inexact_until_it_is_counted() {
     let (rig, client, stream) = setup().await;
     let (_topic, mut reader, ids) = rig.filled(5).await;
-    client.tell(format!("XDEL {stream} {} {}", ids[1], ids[3])).await;
+    client.tell(format!("XDEL {stream} {} {}", entry_id(&ids[1]), entry_id(&ids[3]))).await;
     until("the lag to be marked", async || reader.extent.borrow().inexact.then_some(())).await;
     reader.expect([0, 2, 4]).await;
     assert_eq!((reader.status.tally.lost, reader.extent.borrow().inexact), (2, false));
@@ -162,9 +221,11 @@ async fn a_destroyed_group_is_made_again_and_loses_nothing() {
 async fn a_seek_far_into_a_long_stream_counts_exactly() {
     let (rig, client, stream) = setup().await;
     let (topic, mut reader, _) = rig.filled(0).await;
-    let ids = client.add(&stream, 0..40_000).await;
+    let entries = client.add(&stream, 0..40_000).await;
+    let before = Browse::After(entries[14_999].clone());
+    let id = topic.browse(before, 1).await.unwrap().items[0].id.clone();
     reader.take(10).await;
-    reader.feed.seek(SeekTo::Id(ids[15_000].as_str().into())).await.unwrap();
+    reader.feed.seek(SeekTo::Id(id)).await.unwrap();
     reader.close().await;
     let mut reader = rig.reader(&topic, "a").await;
     reader.expect_waiting(25_000).await;
@@ -189,6 +250,25 @@ async fn a_key_of_another_type_is_refused_by_name() {
     client.tell(format!("LPUSH {stream} x")).await;
     let refusal = rig.backend.open_topic(&stream, topic_spec(&[], |_| {})).await.err();
     assert!(matches!(&refusal, Some(Error::Invalid(why)) if why.contains("is a list, not a stream")), "{refusal:?}");
+}
+
+#[tokio::test]
+async fn a_stream_that_gives_way_to_another_type_cannot_be_attached_until_that_goes() {
+    let (rig, client, stream) = setup().await;
+    let (topic, mut reader, _) = rig.filled(2).await;
+    reader.expect_waiting(2).await;
+    client.tell(format!("SET {stream} x")).await;
+    let failure = until("the feed to die", async || reader.take_some(1).await.err()).await;
+    drop(reader);
+    let refusal = topic.attach(rig.feed_spec("a", Start::Earliest).await).await.err().unwrap();
+    for error in [failure, refusal] {
+        assert!(error.to_string().contains("is a string, not a stream"), "{error}");
+    }
+    client.tell(format!("DEL {stream}")).await;
+    publish(&topic, 2..3).await;
+    let mut reader = rig.reader(&topic, "a").await;
+    reader.expect([2]).await;
+    assert_eq!(reader.status.tally.lost, 2);
 }
 
 #[tokio::test]

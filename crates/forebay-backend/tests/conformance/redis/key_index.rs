@@ -60,8 +60,11 @@ async fn a_missing_set_is_no_keys_and_an_unlisted_stream_is_no_part_of_the_topic
     let (rig, client, base) = setup().await;
     let topic = open(&rig).await;
     let mut reader = rig.reader(&topic, "a").await;
-    let stranger = format!("{}:dlq", client.add(&format!("{base}:dlq"), 9..10).await[0]);
+    let entry = client.add(&format!("{base}:dlq"), 9..10).await.remove(0);
     publish(&topic, 0..2).await;
+    let record: String = client.ask(format!("GET forebay:v1:{{{base}}}:ids")).await;
+    let record: serde_json::Value = serde_json::from_str(&record).unwrap();
+    let stranger = format!("{entry}-{}:dlq", record["key_tag"].as_str().unwrap());
     reader.expect(0..2).await;
     assert_eq!(topic.event(&stranger).await.unwrap(), None);
     assert!(matches!(reader.find(&stranger).await, Found::Unknown));
@@ -119,7 +122,9 @@ async fn browsing_and_seeking_span_the_keys_in_the_order_of_time() {
     }
     assert!(seen.iter().map(|event| number(event)).eq(0..10));
     assert!(topic.browse(Browse::Last, 3).await.unwrap().items.iter().map(|event| number(event)).eq(7..10));
-    assert_eq!((seen[7].id.as_str(), topic.event("3-1:b").await.unwrap().map(|it| number(&it))), ("3-1:b", Some(7)));
+    let id = seen[7].id.as_str();
+    assert!(id.starts_with("3-1-") && id.ends_with(":b"), "{id}");
+    assert_eq!(topic.event(id).await.unwrap().map(|it| number(&it)), Some(7));
 
     let mut reader = rig.reader(&topic, "a").await;
     reader.feed.seek(SeekTo::Id(seen[6].id.clone())).await.unwrap();

@@ -12,21 +12,25 @@ use tokio::process::{Child, Command};
 
 use super::client::Client;
 use crate::reader::Reader;
-use crate::rig::{REDIS, Rig, numbered, publish, topic_spec, until};
+use crate::rig::{REDIS, Rig, numbered, publish, topic_spec, until, variable};
 
-struct Server {
+pub struct Server {
     _process: Child,
-    address: String,
+    pub address: String,
 }
 
 /// Starts a server whose configuration is `lines`, with `PORT` for a free port.
-async fn start(folder: &TempDir, lines: &str) -> Server {
+pub async fn start(folder: &TempDir, lines: &str) -> Server {
+    start_with(folder, lines, &[]).await
+}
+
+async fn start_with(folder: &TempDir, lines: &str, flags: &[&str]) -> Server {
     let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let config = folder.path().join("redis.conf");
     let lines = lines.replace("PORT", &address.port().to_string());
     std::fs::write(&config, format!("bind 127.0.0.1\nsave \"\"\n{lines}\n")).unwrap();
     let mut command = Command::new("redis-server");
-    command.arg(config).current_dir(folder).stdout(Stdio::null()).kill_on_drop(true);
+    command.arg(config).args(flags).current_dir(folder).stdout(Stdio::null()).kill_on_drop(true);
     let process = command.spawn().expect("redis-server must be on PATH");
     until("Redis to listen", async || TcpStream::connect(address).await.ok()).await;
     Server { _process: process, address: address.to_string() }
@@ -82,6 +86,83 @@ async fn an_acl_user_logs_in_and_each_refusal_names_its_cause() {
     assert_eq!(problem(rig.connect(&url, &[])).await, format!("Redis at {address} wants a password"));
     let forbidden = problem(rig.connect(&url, &[("username", "reader"), ("password", "p@ss/word")])).await;
     assert!(forbidden.contains("ACL") && forbidden.contains("evalsha"), "{forbidden}");
+}
+
+#[tokio::test]
+async fn the_least_rights_reach_another_database_and_a_missing_one_stops_an_attachment_by_name() {
+    let rig = Rig::new(&REDIS).await;
+    let user = format!("user forebay on >p ~orders ~forebay:* {}", variable("REDIS_LEAST_COMMANDS"));
+    let server = start(&rig.folder, &format!("port PORT\n{user}")).await;
+    round_trip(rig.connect(&format!("redis://forebay:p@{}/2", server.address), &[])).await;
+
+    let backend = rig.connect(&format!("redis://forebay:p@{}", server.address), &[]);
+    let other_key = backend.open_topic("refunds", topic_spec(&[], |_| {})).await.err().unwrap();
+    let topic = backend.open_topic("orders", topic_spec(&[], |_| {})).await.unwrap();
+    let client = Client::connect(&format!("redis://{}", server.address)).await.unwrap();
+    client.tell("ACL SETUSER forebay -xgroup|create").await;
+    let spec = FeedSpec { subscription: "s".into(), group: None, start: Start::Earliest, sealed: false, lease: None };
+    let command = topic.attach(spec.clone()).await.err().unwrap();
+    for (refusal, reason) in [(other_key, "key"), (command, "command")] {
+        let why = refusal.to_string();
+        assert!(why.starts_with("the ACL of Redis") && why.contains(reason) && !why.contains("user_script"), "{why}");
+    }
+    client.tell("ACL SETUSER forebay +xgroup|create").await;
+    publish(&topic, 0..1).await;
+    Reader::new(topic.attach(spec).await.unwrap()).expect([0]).await;
+}
+
+#[tokio::test]
+async fn a_sentinel_a_cluster_and_a_replica_are_refused_by_name() {
+    let rig = Rig::new(&REDIS).await;
+    let cases: [(&str, &[&str], &str); 3] = [
+        ("", &["--sentinel"], "is a Sentinel"),
+        ("cluster-enabled yes\ncluster-port BUS", &[], "is a Redis Cluster"),
+        ("replicaof 127.0.0.1 PORT", &[], "is a read-only replica"),
+    ];
+    for (lines, flags, reason) in cases {
+        let bus = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+        let server = start_with(&rig.folder, &format!("port PORT\n{}", lines.replace("BUS", &bus)), flags).await;
+        for database in [0, 1] {
+            let problem = problem(rig.connect(&format!("redis://{}/{database}", server.address), &[])).await;
+            assert!(problem.contains(reason), "{problem}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn every_policy_that_evicts_is_a_hazard_and_fails_disk_durability() {
+    let rig = Rig::new(&REDIS).await;
+    let lines = "port PORT\nappendonly yes\nappendfsync always\nmaxmemory 1gb\nuser hosted on >p ~* +@all -config";
+    let server = start(&rig.folder, lines).await;
+    let url = format!("redis://{}", server.address);
+    let client = Client::connect(&url).await.unwrap();
+    let on_disk = || topic_spec(&["durability"], |topic| topic.durability = Some(Durability::Disk));
+    let evicting = [
+        "volatile-lru",
+        "volatile-lfu",
+        "volatile-random",
+        "volatile-ttl",
+        "allkeys-lru",
+        "allkeys-lfu",
+        "allkeys-random",
+    ];
+    for policy in evicting {
+        client.tell(format!("CONFIG SET maxmemory-policy {policy}")).await;
+        let backends = [rig.connect(&url, &[]), rig.connect(&url, &[("username", "hosted"), ("password", "p")])];
+        let refusal = backends[0].open_topic("orders", on_disk()).await.unwrap().append(vec![numbered(0)]).await;
+        assert!(matches!(&refusal, Err(Error::Unavailable(why)) if why.contains(policy)), "{refusal:?}");
+        for backend in backends {
+            let hazard = until("the hazard", async || backend.hazard()).await;
+            assert!(hazard.why.contains(policy), "{hazard:?}");
+            backend.close().await;
+        }
+    }
+    for harmless in ["maxmemory-policy noeviction", "maxmemory 0 maxmemory-policy volatile-lru"] {
+        client.tell(format!("CONFIG SET {harmless}")).await;
+        let backend = rig.connect(&url, &[]);
+        publish(&backend.open_topic("orders", on_disk()).await.unwrap(), 0..1).await;
+        assert_eq!(backend.hazard(), None);
+    }
 }
 
 #[tokio::test]
@@ -170,7 +251,7 @@ async fn idle_subscriptions_cost_no_commands_of_their_own() {
         reader.expect([0]).await;
     }
     client.tell("CONFIG RESETSTAT").await;
-    client.await_survey("orders", &topic).await;
+    client.await_survey("orders").await;
     for reader in &mut readers {
         assert!(reader.take_some(10).await.unwrap().is_empty());
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use forebay_backend::TopicSpec;
 
-use super::client::setup;
+use super::client::{entry_id, setup};
 use crate::rig::{publish, topic_spec, until};
 
 /// As if the keys came from `[defaults.topic]`.
@@ -27,9 +27,10 @@ async fn a_cap_takes_only_what_every_group_has_acknowledged() {
     let mut reader = rig.reader(&topic, "a").await;
     client.tell(format!("XGROUP CREATE {stream} theirs 0")).await;
     let ids = publish(&topic, 0..1000).await;
+    let ids: Vec<_> = ids.iter().map(|id| entry_id(id)).collect();
     let held = reader.take(1000).await;
     reader.ack(&held[..700]).await;
-    client.await_survey(&stream, &topic).await;
+    client.await_survey(&stream).await;
     client.expect_length(&stream, 1000).await;
 
     client.tell(format!("XREADGROUP GROUP theirs them STREAMS {stream} >")).await;
@@ -77,7 +78,7 @@ async fn someone_elses_stream_is_trimmed_only_by_its_own_table_and_never_deleted
     let (rig, client, stream) = setup().await;
     client.add(&stream, 0..5).await;
     let topic = rig.backend.open_topic(&stream, inherited(brief())).await.unwrap();
-    client.await_survey(&stream, &topic).await;
+    client.await_survey(&stream).await;
     assert_eq!((topic.state().events, topic.state().retention), (5, None));
 
     topic.configure(brief()).await.unwrap();
@@ -94,7 +95,7 @@ async fn our_stream_is_deleted_but_not_one_that_took_its_name() {
 
     let topic = rig.topic().await;
     publish(&topic, 0..3).await;
-    client.await_survey(&stream, &topic).await;
+    client.await_survey(&stream).await;
     client.tell(format!("DEL {stream}")).await;
     client.add(&stream, 0..1).await;
     topic.delete().await.unwrap();
@@ -110,7 +111,8 @@ async fn a_forgotten_subscription_leaves_no_key_and_no_group() {
     reader.redrive(Some(vec![ids[1].clone()])).await;
     reader.close().await;
     topic.delete_subscription(rig.feed_spec("a", forebay_core::settings::Start::Earliest).await).await.unwrap();
-    let keys: Vec<String> = client.ask(format!("KEYS forebay:v1:{{{stream}}}*")).await;
-    assert_eq!(keys, [format!("forebay:v1:{{{stream}}}:created")]);
+    let mut keys: Vec<String> = client.ask(format!("KEYS forebay:v1:{{{stream}}}*")).await;
+    keys.sort();
+    assert_eq!(keys, ["created", "ids"].map(|name| format!("forebay:v1:{{{stream}}}:{name}")));
     assert_eq!(client.ask::<Vec<redis::Value>>(format!("XINFO GROUPS {stream}")).await, []);
 }

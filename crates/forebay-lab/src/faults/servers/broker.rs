@@ -20,6 +20,7 @@ const TRUST_TIME: Duration = Duration::from_secs(8);
 /// A lease as its holder knows it.
 #[derive(Debug)]
 pub struct Lease {
+    pub broker: usize,
     pub subscription: usize,
     pub epoch: u64,
     trusted_until: Cell<Timestamp>,
@@ -111,16 +112,17 @@ impl Group {
 }
 
 pub struct Broker {
-    /// The one topic that every subscription reads.
+    index: usize,
+    /// Its one topic.
     pub log: Log,
     pub groups: Vec<Group>,
     announced: BTreeMap<String, (Vec<String>, Timestamp)>,
 }
 
 impl Broker {
-    pub fn new(subscriptions: usize) -> Self {
+    pub fn new(index: usize, subscriptions: usize) -> Self {
         let group = |_| Group { feed: Feed::new(1), epoch: 0, holder: None, acked: BTreeSet::new() };
-        Self { log: Log::new(1), groups: (0..subscriptions).map(group).collect(), announced: BTreeMap::new() }
+        Self { index, log: Log::new(1), groups: (0..subscriptions).map(group).collect(), announced: BTreeMap::new() }
     }
 
     pub fn answer(&mut self, now: Timestamp, url: &str, sent_at: Timestamp, call: Call) -> Answer {
@@ -139,7 +141,12 @@ impl Broker {
                     return Answer::Claim(subscription, ClaimAnswer::Held(Some(holder.into())));
                 }
                 (group.epoch, group.holder) = (group.epoch + 1, Some((url.into(), now + LEASE_TIME)));
-                let lease = Lease { subscription, epoch: group.epoch, trusted_until: Cell::new(sent_at + TRUST_TIME) };
+                let lease = Lease {
+                    broker: self.index,
+                    subscription,
+                    epoch: group.epoch,
+                    trusted_until: Cell::new(sent_at + TRUST_TIME),
+                };
                 Answer::Claim(subscription, ClaimAnswer::Granted(Rc::new(lease)))
             }
             Call::Renew(ref lease)

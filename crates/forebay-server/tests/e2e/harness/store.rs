@@ -11,13 +11,14 @@ pub struct Store {
 }
 
 impl Store {
-    /// A server of its own, since a Redis store has no name to tell it from another.
+    /// A server of its own, since a Redis store has no name to tell it from another. Forebay has the least rights there.
     pub fn redis() -> Self {
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
         let mut command = Command::new("redis-server");
         command.args(["--bind", "127.0.0.1", "--save", "", "--port", &address.port().to_string()]);
+        command.args(["--user", "least", "on", ">p", "~*"]).args(broker_url("REDIS_LEAST_COMMANDS").split(' '));
         let redis = command.stdout(Stdio::null()).spawn().expect("redis-server must be on PATH");
-        let store = Self { url: format!("redis://{address}"), redis: Some(redis) };
+        let store = Self { url: format!("redis://least:p@{address}"), redis: Some(redis) };
         until("Redis to listen", || TcpStream::connect(address).is_ok());
         store
     }
@@ -46,8 +47,14 @@ impl Store {
 
     /// Loses all that it has, as a Redis without persistence does when it restarts.
     pub fn flush_redis(&self) {
+        assert_eq!(self.tell_redis("FLUSHALL"), "OK");
+    }
+
+    /// Runs a command whose words are separated by spaces, with every right.
+    pub fn tell_redis(&self, line: &str) -> String {
         let mut command = Command::new("redis-cli");
-        assert_eq!(super::run(command.args(["-u", &self.url, "FLUSHALL"]), b"").ok().trim(), "OK");
+        command.args(["-u", &self.url.replace("least:p@", "")]).args(line.split(' '));
+        super::run(&mut command, b"").ok().trim().into()
     }
 }
 

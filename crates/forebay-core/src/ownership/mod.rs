@@ -3,12 +3,16 @@
 //! The back end's lease is what makes an owner. Every server also works out the same even spread from who has announced
 //! which subscriptions, and an owner that the spread does not name hands over in good order.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+mod links;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use xxhash_rust::xxh3::xxh3_64;
 
+pub use self::links::StandingChange;
+use self::links::{Links, Role, Standing};
 use crate::time::Timestamp;
 
 /// How often a server announces itself.
@@ -97,7 +101,8 @@ struct Entry<Lease> {
 /// One server's part in owning the subscriptions of one back end. `now` is monotonic.
 ///
 /// Every [`ANNOUNCE_GAP`] the driver announces [`offered`](Self::offered) and passes the answer to
-/// [`handle_peers`](Self::handle_peers). After each input it carries out what [`poll_action`](Self::poll_action) gives.
+/// [`handle_peers`](Self::handle_peers). After each input it carries out what [`poll_action`](Self::poll_action) gives,
+/// and passes what [`poll_standing`](Self::poll_standing) gives, in order, to the machines of the other back ends.
 pub struct Ownership<Lease> {
     me: String,
     is_draining: bool,
@@ -106,6 +111,9 @@ pub struct Ownership<Lease> {
     successors: Option<BTreeMap<String, String>>,
     /// When the first announcement was answered, and the others that it named. They may be earlier runs of this one.
     first_peers: Option<(Timestamp, Vec<String>)>,
+    /// Whether the last announcement failed.
+    is_unreachable: bool,
+    links: Links,
     claim_queue: VecDeque<Arc<str>>,
     claims_out: usize,
     actions: VecDeque<(Arc<str>, Action<Lease>)>,
@@ -120,10 +128,20 @@ impl<Lease: Clone> Ownership<Lease> {
             subscriptions: BTreeMap::new(),
             successors: None,
             first_peers: None,
+            is_unreachable: false,
+            links: Links::default(),
             claim_queue: VecDeque::new(),
             claims_out: 0,
             actions: VecDeque::new(),
         }
+    }
+
+    /// Says which shared back ends a subscription reads from, `this` one among them. It comes before [`Self::add`].
+    pub fn link<'a>(&mut self, name: &Arc<str>, this: &Arc<str>, backends: impl IntoIterator<Item = &'a Arc<str>>) {
+        let others: BTreeSet<_> = backends.into_iter().filter(|backend| *backend != this).cloned().collect();
+        let stage = self.subscriptions.get(name).map(|entry| &entry.stage);
+        let standing = matches!(stage, Some(Stage::Owned { .. } | Stage::Draining { .. })).then_some(Standing::Owned);
+        self.links.link(name, this, others.into_iter().collect(), standing);
     }
 
     /// Adds a subscription that reads from this back end, or changes whether it is offered.
@@ -151,6 +169,7 @@ impl<Lease: Clone> Ownership<Lease> {
     pub fn remove(&mut self, name: &Arc<str>) {
         let Some(entry) = self.subscriptions.get_mut(name) else { return };
         entry.is_removed = true;
+        self.links.unlink(name);
         match &entry.stage {
             Stage::Unowned { .. } | Stage::Queued => drop(self.subscriptions.remove(name)),
             Stage::Owned { lease, .. } => {
@@ -179,7 +198,10 @@ impl<Lease: Clone> Ownership<Lease> {
     /// The subscriptions to announce.
     pub fn offered(&self) -> Vec<String> {
         let offered = self.subscriptions.iter().filter(|(_, entry)| entry.is_offered && !entry.is_removed);
-        offered.filter(|_| !self.is_draining).map(|(name, _)| name.to_string()).collect()
+        offered
+            .filter(|(name, _)| !self.is_draining && self.links.may_offer(name))
+            .map(|(name, _)| name.to_string())
+            .collect()
     }
 
     /// An announcement has ended. If it failed there are no `peers` and so no spread, and each owner keeps what it has.
@@ -187,28 +209,60 @@ impl<Lease: Clone> Ownership<Lease> {
         let blocks = |name: &str| self.subscriptions.get(name).is_some_and(|entry| entry.blocks_publishers);
         let others = spread(peers, blocks).into_iter().filter(|(_, url)| *url != self.me);
         let successors: BTreeMap<_, _> = others.map(|(name, url)| (name.to_owned(), url.to_owned())).collect();
+        let other_peer = peers.iter().map(|peer| &peer.url).find(|url| **url != self.me);
+        self.is_unreachable = peers.is_empty();
+        self.links.handle_peers(now, peers);
         let mut unowned = Vec::new();
         for (name, entry) in &mut self.subscriptions {
             match &mut entry.stage {
                 Stage::Owned { lease, unwanted_since } if is_valid(lease) => {
-                    let successor = successors.get(&**name);
+                    // While one of its back ends is down no one offers it, and a draining server must still let it go.
+                    let any_other = other_peer.filter(|_| self.is_draining && self.links.is_linked(name));
+                    let role = self.links.role(now, name);
+                    let is_spread = matches!(role, Role::Leads | Role::StandsIn);
+                    let successor = successors.get(&**name).or(any_other).filter(|_| is_spread);
                     *unwanted_since = successor.and(unwanted_since.or(Some(now)));
                     let is_due = unwanted_since.is_some_and(|since| now >= since + HAND_OVER_AFTER);
-                    if let Some(successor) = successor.filter(|_| is_due) {
-                        entry.stage = Stage::Draining { lease: lease.clone(), successor: successor.clone() };
+                    let owner = if let Role::Yields(owner) = role { owner } else { None };
+                    if let Some(successor) = successor.filter(|_| is_due).cloned().or(owner) {
+                        entry.stage = Stage::Draining { lease: lease.clone(), successor };
                         self.actions.push_back((name.clone(), Action::Drain));
                     }
                 }
                 Stage::Owned { .. } => {
                     entry.stage = Stage::Unowned { claim_at: now };
+                    self.links.set_standing(name, None);
                     unowned.push(name.clone());
                 }
                 Stage::Unowned { .. } => unowned.push(name.clone()),
                 Stage::Queued | Stage::Claiming | Stage::Draining { .. } | Stage::Releasing { .. } => {}
             }
+            // The other back ends need not wait for each claim here to time out.
+            if self.is_unreachable && matches!(entry.stage, Stage::Unowned { .. } | Stage::Queued | Stage::Claiming) {
+                self.links.set_standing(name, Some(Standing::Unreachable));
+            }
         }
         self.successors = Some(successors);
         unowned.iter().for_each(|name| self.seek_owner(now, name));
+    }
+
+    /// Takes in what another back end's machine has given.
+    pub fn handle_standing(&mut self, now: Timestamp, change: StandingChange) {
+        let name = change.subscription.clone();
+        let before = self.links.role(now, &name);
+        self.links.handle_change(change);
+        let role = self.links.role(now, &name);
+        let Some(entry) = self.subscriptions.get_mut(&name).filter(|_| role != before) else { return };
+        if let (Stage::Owned { lease, .. }, Role::Yields(Some(successor))) = (&entry.stage, role) {
+            entry.stage = Stage::Draining { lease: lease.clone(), successor };
+            self.actions.push_back((name, Action::Drain));
+        } else {
+            self.seek_owner(now, &name);
+        }
+    }
+
+    pub fn poll_standing(&mut self) -> Option<StandingChange> {
+        self.links.poll_change()
     }
 
     /// Of an announcement's `peers`, the URLs of the others that are known to have run beside this server.
@@ -227,19 +281,27 @@ impl<Lease: Clone> Ownership<Lease> {
         if !matches!(entry.stage, Stage::Unowned { claim_at } if claim_at <= now) {
             return;
         }
-        match successors.get(&**name).filter(|_| self.is_draining || !entry.is_offered) {
+        let can_deliver = !self.is_draining && entry.is_offered && self.links.may_offer(name);
+        let owner = match (self.links.role(now, name), successors.get(&**name)) {
+            (Role::Waits, _) => return,
+            (Role::Yields(owner), _) => owner,
             // What this server cannot deliver, it leaves to one that can.
-            Some(url) => self.actions.push_back((name.clone(), Action::SetOwner(Owner::Elsewhere(Some(url.clone()))))),
-            None => {
+            (Role::Leads | Role::StandsIn, Some(url)) if !can_deliver => Some(url.clone()),
+            _ => {
                 entry.stage = Stage::Queued;
-                self.claim_queue.push_back(name.clone());
+                return self.claim_queue.push_back(name.clone());
             }
-        }
+        };
+        entry.failed_claims = 0;
+        let standing = if self.is_unreachable { Standing::Unreachable } else { Standing::Elsewhere(owner.clone()) };
+        self.links.set_standing(name, Some(standing));
+        self.actions.push_back((name.clone(), Action::SetOwner(Owner::Elsewhere(owner))));
     }
 
     pub fn handle_claim(&mut self, now: Timestamp, name: &Arc<str>, answer: ClaimAnswer<Lease>) {
         self.claims_out -= 1;
         let Some(entry) = self.subscriptions.get_mut(name) else { return };
+        let has_failed = matches!(answer, ClaimAnswer::Failed(_));
         let (owner, error) = match answer {
             ClaimAnswer::Granted(lease) => (Owner::Here(lease), None),
             // Our own URL is an earlier run of this server, whose lease has yet to lapse.
@@ -255,6 +317,15 @@ impl<Lease: Clone> Ownership<Lease> {
         if entry.is_removed {
             self.remove(name);
         } else {
+            let is_named = self.links.role(now, name) == Role::Leads
+                && self.successors.as_ref().is_some_and(|successors| !successors.contains_key(&**name));
+            let standing = match &owner {
+                Owner::Here(_) => Standing::Owned,
+                Owner::Elsewhere(_) if has_failed => Standing::Unreachable,
+                Owner::Elsewhere(url) if is_named => Standing::Awaited(url.clone()),
+                Owner::Elsewhere(url) => Standing::Elsewhere(url.clone()),
+            };
+            self.links.set_standing(name, Some(standing));
             self.actions.push_back((name.clone(), Action::SetOwner(owner)));
         }
     }
@@ -263,7 +334,10 @@ impl<Lease: Clone> Ownership<Lease> {
         let Some(entry) = self.subscriptions.get_mut(name) else { return };
         let Stage::Draining { lease, successor } = &entry.stage else { return };
         let (lease, successor) = (lease.clone(), Some(successor.clone()));
-        if is_idle || entry.is_removed {
+        // One owner is worth a repeated delivery.
+        let has_other_owner = matches!(self.links.role(now, name), Role::Yields(_) | Role::StandsIn);
+        if is_idle || entry.is_removed || has_other_owner {
+            self.links.set_standing(name, Some(Standing::Elsewhere(successor.clone())));
             entry.stage = Stage::Releasing { successor };
             self.actions.push_back((name.clone(), Action::Release(lease)));
         } else {
