@@ -204,6 +204,13 @@ impl LagTracker {
         !self.state.lock().ready.is_empty()
     }
 
+    /// A script that only settles reports nothing of the stream.
+    pub fn finish(&self, suffix: &Suffix, entries: u64) {
+        if let Some((progress, _)) = self.state.lock().progress_by_stream.get_mut(suffix) {
+            progress.open = progress.open.saturating_sub(entries);
+        }
+    }
+
     pub fn unfinished_streams(&self) -> Vec<UnfinishedStream> {
         let describe = |(suffix, (progress, _)): (&Suffix, &(StreamProgress, Instant))| UnfinishedStream {
             suffix: suffix.clone(),

@@ -10,6 +10,7 @@ use forebay_core::feed::{Found, SeekTo};
 use forebay_core::ledger::Loss;
 use forebay_core::repair::{LetterKey, Repair};
 use redis::{FromRedisValue, Script, ScriptInvocation};
+use serde::Serialize;
 use serde_json::{Value, json};
 use tokio_util::sync::DropGuard;
 
@@ -170,8 +171,8 @@ impl RedisSource {
 
     async fn exchange(&mut self, settlements: &[BrokerChange], read: usize) -> Result<()> {
         let queries = self.tracker.queries(read as u64);
-        let mut request = describe(settlements);
-        let finished_copies = request["finished_copies"].as_array().map_or(0, Vec::len) as u64;
+        let settled = Settled::new(settlements);
+        let mut request = json!(settled);
         request["streams"] = json!(queries);
         (request["max"], request["max_bytes"]) = (read.into(), READ_BYTES.into());
         request["redriven_after"] = json!((self.redriven_unread > 0).then_some(self.redriven_after));
@@ -197,7 +198,10 @@ impl RedisSource {
         // The losses are of entries from before any change of the tag.
         self.apply_adjustments(&adjustments)?;
         self.naming = from_json(&naming)?;
-        self.copies = self.copies.saturating_sub(finished_copies);
+        self.copies = self.copies.saturating_sub(settled.finished_copies.len() as u64);
+        for (suffix, entries) in &settled.finished {
+            self.tracker.finish(&Suffix::from_script(suffix), entries.len() as u64);
+        }
         // Redriven letters are read first, so if none came, someone has deleted them.
         if read > 0 && batches.first().is_none_or(|(suffix, _, _)| suffix.is_some()) {
             self.redriven_unread = 0;
@@ -262,22 +266,34 @@ fn entry_id(&LetterKey(time, sequence): &LetterKey) -> EntryId {
 }
 
 /// Settlements as `exchange.lua` takes them, but for their letters.
-fn describe(settlements: &[BrokerChange]) -> Value {
-    let (mut tried, mut untried, mut finished_copies) = (Vec::new(), Vec::new(), Vec::new());
-    let mut finished: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-    for settlement in settlements {
-        match settlement {
-            BrokerChange::Tried { handle, tries, .. } => tried.extend([handle.to_string(), json!(tries).to_string()]),
-            BrokerChange::Finished { handle, tried, .. } | BrokerChange::Dead { handle, tried, .. } => {
-                untried.extend(tried.then_some(handle));
-                match (handle.strip_prefix(REDRIVEN), ids::split(handle)) {
-                    (Some(copy), _) => finished_copies.push(copy),
-                    (None, (entry, suffix)) => finished.entry(suffix).or_default().push(entry),
+#[derive(Default, Serialize)]
+struct Settled<'a> {
+    tried: Vec<String>,
+    untried: Vec<&'a str>,
+    /// Entries' ids, by suffix.
+    finished: BTreeMap<&'a str, Vec<&'a str>>,
+    finished_copies: Vec<&'a str>,
+}
+
+impl<'a> Settled<'a> {
+    fn new(settlements: &'a [BrokerChange]) -> Self {
+        let mut settled = Self::default();
+        for settlement in settlements {
+            match settlement {
+                BrokerChange::Tried { handle, tries, .. } => {
+                    settled.tried.extend([handle.to_string(), json!(tries).to_string()]);
+                }
+                BrokerChange::Finished { handle, tried, .. } | BrokerChange::Dead { handle, tried, .. } => {
+                    settled.untried.extend(tried.then_some(handle.as_str()));
+                    match (handle.strip_prefix(REDRIVEN), ids::split(handle)) {
+                        (Some(copy), _) => settled.finished_copies.push(copy),
+                        (None, (entry, suffix)) => settled.finished.entry(suffix).or_default().push(entry),
+                    }
                 }
             }
         }
+        settled
     }
-    json!({ "tried": tried, "untried": untried, "finished": finished, "finished_copies": finished_copies })
 }
 
 #[async_trait]
