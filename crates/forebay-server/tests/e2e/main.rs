@@ -43,9 +43,9 @@ mod publish;
 mod push;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
-mod refused_writes;
 #[cfg(feature = "redis")]
 mod redis;
+mod refused_writes;
 mod repair;
 mod search;
 mod serve;

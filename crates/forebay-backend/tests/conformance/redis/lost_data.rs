@@ -21,7 +21,14 @@ struct Primary {
 }
 
 fn spec(subscription: &str) -> FeedSpec {
-    FeedSpec { subscription: subscription.into(), group: None, start: Start::Latest, sealed: false, lease: None }
+    FeedSpec {
+        subscription: subscription.into(),
+        group: None,
+        start: Start::Latest,
+        sealed: false,
+        is_routed: false,
+        lease: None,
+    }
 }
 
 async fn attach(topic: &Arc<dyn Topic>, subscription: &str) -> Reader {

@@ -100,7 +100,14 @@ async fn the_least_rights_reach_another_database_and_a_missing_one_stops_an_atta
     let topic = backend.open_topic("orders", topic_spec(&[], |_| {})).await.unwrap();
     let client = Client::connect(&format!("redis://{}", server.address)).await.unwrap();
     client.tell("ACL SETUSER forebay -xgroup|create").await;
-    let spec = FeedSpec { subscription: "s".into(), group: None, start: Start::Earliest, sealed: false, lease: None };
+    let spec = FeedSpec {
+        subscription: "s".into(),
+        group: None,
+        start: Start::Earliest,
+        sealed: false,
+        is_routed: false,
+        lease: None,
+    };
     let command = topic.attach(spec.clone()).await.err().unwrap();
     for (refusal, reason) in [(other_key, "key"), (command, "command")] {
         let why = refusal.to_string();
