@@ -90,7 +90,9 @@ def kafka_topic_policy(classpath: str) -> Path:
     with folder.with_name("lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "TopicPolicy.class").exists():
-            run(program("javac", "default-jdk-headless"), "-proc:none", "-cp", classpath, "-d", str(folder), str(source))
+            run(
+                program("javac", "default-jdk-headless"), "-proc:none", "-cp", classpath, "-d", str(folder), str(source)
+            )
     return folder
 
 

@@ -175,6 +175,10 @@ impl ManagedConnection {
                     "{server} is a Redis Cluster, which Forebay cannot use; give it a server with cluster-enabled no"
                 )
             }
+            // Valkey answers so in a cluster too.
+            _ if said.contains("db index is out of range") => {
+                format!("{server} has no database of that number, or is a Redis Cluster, which Forebay cannot use")
+            }
             _ if error.kind() == ErrorKind::AuthenticationFailed => {
                 format!("{server} refused the user name or password")
             }

@@ -119,18 +119,20 @@ async fn pending_entries_trimmed_while_nobody_holds_them_are_counted_with_their_
 #[tokio::test]
 async fn entries_that_were_read_ahead_and_trimmed_leave_the_lag_without_a_read() {
     let (rig, client, stream) = setup().await;
-    let (topic, mut reader, _) = rig.filled(15_000).await;
-    reader.take(14_000).await;
+    let (topic, mut reader, _) = rig.filled(0).await;
+    // More than one call counts.
+    client.add(&stream, 0..11_000).await;
+    reader.take(10_700).await;
     reader.close().await;
-    client.tell(format!("XTRIM {stream} MAXLEN 3000")).await;
+    client.tell(format!("XTRIM {stream} MAXLEN 600")).await;
     let mut reader = rig.reader(&topic, "a").await;
-    assert_eq!((reader.status.tally.lost, reader.extent.borrow().end.seq - reader.status.cursor.seq), (12_000, 3000));
+    assert_eq!((reader.status.tally.lost, reader.extent.borrow().end.seq - reader.status.cursor.seq), (10_400, 600));
 
-    client.tell(format!("XTRIM {stream} MAXLEN 2500")).await;
-    expect_lost(&mut reader, 12_500).await;
-    reader.expect_waiting(2500).await;
+    client.tell(format!("XTRIM {stream} MAXLEN 500")).await;
+    expect_lost(&mut reader, 10_500).await;
+    reader.expect_waiting(500).await;
     client.tell(format!("XTRIM {stream} MAXLEN 0")).await;
-    expect_lost(&mut reader, 15_000).await;
+    expect_lost(&mut reader, 11_000).await;
     reader.expect([]).await;
     assert!(!reader.extent.borrow().inexact);
 }

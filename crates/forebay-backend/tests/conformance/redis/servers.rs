@@ -66,7 +66,8 @@ async fn round_trip(backend: Arc<dyn Backend>) {
 }
 
 async fn problem(backend: Arc<dyn Backend>) -> String {
-    assert!(matches!(backend.open_topic("orders", topic_spec(&[], |_| {})).await, Err(Error::Unavailable(_))));
+    let refusal = backend.open_topic("orders", topic_spec(&[], |_| {})).await.err();
+    assert!(matches!(refusal, Some(Error::Unavailable(_))), "{refusal:?}");
     until("a problem", async || backend.problem()).await
 }
 
@@ -128,7 +129,9 @@ async fn a_sentinel_a_cluster_and_a_replica_are_refused_by_name() {
     ];
     for (lines, flags, reason) in cases {
         let bus = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
-        let server = start_with(&rig.folder, &format!("port PORT\n{}", lines.replace("BUS", &bus)), flags).await;
+        // A Sentinel rewrites its configuration, so each server has a folder of its own.
+        let folder = TempDir::new().unwrap();
+        let server = start_with(&folder, &format!("port PORT\n{}", lines.replace("BUS", &bus)), flags).await;
         for database in [0, 1] {
             let problem = problem(rig.connect(&format!("redis://{}/{database}", server.address), &[])).await;
             assert!(problem.contains(reason), "{problem}");
