@@ -13,7 +13,7 @@ from pathlib import Path
 
 import yaml
 
-from harness import BINARY, HOST, ROOT, free_port, listens, until
+from harness import BINARY, HOST, ROOT, free_port, listens, toml_table, until
 from test_deploy import KUBERNETES, start_pods
 from test_secret_files import mount
 
@@ -27,7 +27,7 @@ def run(*command):
 def test_the_kubernetes_file_meets_the_schemas(tmp_path):
     validate = [Path(sys.executable).with_name("kubernetes-validate"), "--strict"]
     done = run(*validate, KUBERNETES)
-    assert done.returncode == 0 and done.stdout.count("Validated") == KUBERNETES.read_text().count("\nkind:"), (
+    assert done.returncode == 0 and done.stdout.count(" passed ") == KUBERNETES.read_text().count("\nkind:"), (
         done.stdout
     )
     (tmp_path / "misspelt.yaml").write_text(KUBERNETES.read_text().replace("readinessProbe", "readynessProbe"))
@@ -92,13 +92,13 @@ def start_prometheus(stack, pods):
 
 
 def test_prometheus_answers_every_query_of_the_dashboard_from_two_servers(database, stack, target, tmp_path):
-    pods = start_pods(stack, tmp_path, database, 2)
+    pods = start_pods(stack, tmp_path, database, 2, toml_table("sources.in", topic="t", verify="github", secrets=["a"]))
     target.respond = lambda _push: 204 if len(target.pushes) % 2 else 500
     failing = {"topics": ["t"], "target": target.url, "max_attempts": 1}
     subscriptions = {
         "failing": failing,
         "losing": {"topics": ["t"], "max_backlog": 2, "overflow": "drop-oldest"},
-        "customer": failing | {"monitored": False, "max_backlog_age": "1ms"},
+        "customer": failing | {"monitored": False},
     }
     for name, settings in subscriptions.items():
         pods[0].ok("PUT", f"/v1/subscriptions/{name}", settings)

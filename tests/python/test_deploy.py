@@ -12,7 +12,7 @@ from test_secret_files import mount
 KUBERNETES = ROOT / "deploy/kubernetes/forebay.yaml"
 
 
-def start_pods(stack, folder, database, count):
+def start_pods(stack, folder, database, count, more_tables=""):
     """Servers with the files that the manifest mounts, but on loopback. Their token is the operator's."""
     objects = {it["kind"]: it for it in yaml.safe_load_all(KUBERNETES.read_text())}
     [secret] = [
@@ -30,7 +30,7 @@ def start_pods(stack, folder, database, count):
             **{item["path"].removeprefix("secrets/"): values[item["key"]] for item in secret["items"]},
         )
         pod.token, pod.env, pod.flags = values["operator-token"], {"POD_IP": HOST}, ["--data-dir", "data"]
-        pods.append(pod.start(objects["ConfigMap"]["data"]["forebay.toml"].replace("4710", str(pod.port))))
+        pods.append(pod.start(objects["ConfigMap"]["data"]["forebay.toml"].replace("4710", str(pod.port)), more_tables))
         until(lambda pod=pod: pod.http("GET", "/readyz", headers={"Authorization": ""}).status == 200, "it to be ready")
     return pods
 

@@ -3,6 +3,7 @@
 import base64
 import hmac
 import json
+import re
 import subprocess
 import time
 import uuid
@@ -10,8 +11,11 @@ from datetime import UTC, datetime
 
 import pytest
 import stripe
+from playwright.sync_api import expect
 from standardwebhooks import Webhook
 
+import forebay
+from console_harness import region
 from harness import HOST, PATIENCE, ROOT, Server, free_port, toml_table, until
 
 SECRET, OTHER = ("whsec_" + base64.b64encode(word * 6).decode() for word in (b"hush", b"else"))
@@ -146,12 +150,27 @@ def test_refusals_store_nothing_and_raise_a_finding_on_the_topic(server):
     assert server.ok("GET", "/v1/topics/t")["published"] == 0
 
 
+def test_what_came_in_is_counted_in_the_command_the_metrics_and_the_console(server, page):
+    server.start(toml_table("server", max_event_size="1KiB"), source("stripe", key="data.data.object.id"))
+    for body in (BODY, BODY, BODY, '{"id": "evt_2"}', "x" * 2000):
+        send(server, body, by_stripe(body))
+    for _ in range(2):
+        send(server, BODY, {})
+    assert re.search(r"/in/in +t +2 +1 +2 +3 +20", server.cli("sources").stdout)
+    assert forebay.Client(server.url).sources()[0]["settings"]["secrets"] == ["***"]
+    metrics = server.http("GET", "/metrics").body.decode()
+    assert 'forebay_source_webhooks_total{source="in",outcome="refused"} 3' in metrics
+    assert 'forebay_source_incomplete_total{source="in"} 1' in metrics
+    page.goto("/#/topics/t")
+    expect(region(page, "Sources").get_by_role("cell")).to_contain_text(["/in/in", "stripe", "2", "1", "2", "3", "ago"])
+
+
 def test_sources_listen_serves_sources_alone_under_any_name_and_without_a_token(server):
     public = Server(server.folder)
     listen = toml_table("server", sources_listen=f"{HOST}:{public.port}")
     server.start(listen, source("stripe"), SUBSCRIPTION)
     assert send(public, BODY, by_stripe(BODY) | {"Host": "hooks.shop.test"}).status == 200
-    for path in ("/", "/v1/topics", "/metrics", "/livez", "/openapi.json"):
+    for path in ("/", "/v1/topics", "/v1/sources", "/metrics", "/livez", "/openapi.json"):
         assert public.http("GET", path).status == 404
     assert public.http("POST", "/v1/topics/t/events", b"x").status == 404
     server.stop()

@@ -172,6 +172,18 @@ export interface RepairAnswer {
   warning?: string;
 }
 
+export interface Source {
+  name: string;
+  topic: string;
+  stored: number;
+  /** Those of `stored` that lack a field because its expression failed. */
+  incomplete: number;
+  duplicates: number;
+  refused: number;
+  last_stored_at: string | null;
+  settings: Record<string, unknown>;
+}
+
 export interface Finding {
   code: string;
   severity: "info" | "warning" | "critical";

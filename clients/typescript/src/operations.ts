@@ -44,6 +44,11 @@ export class Operations {
     return (await this.#get<{ findings: history.Finding[] }>("/v1/findings", query)).findings;
   }
 
+  /** The sources of webhooks, with what has come in since the server started. */
+  async sources(): Promise<history.Source[]> {
+    return (await this.#get<{ sources: history.Source[] }>("/v1/sources", {})).sources;
+  }
+
   /** Who changed what, newest first. */
   audit(query: history.AuditQuery = {}): AsyncGenerator<history.AuditEntry> {
     return this.#pages("/v1/audit", "entries", query);

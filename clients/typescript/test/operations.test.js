@@ -102,6 +102,13 @@ test("settings that defeat each other are a process warning", async (t) => {
   assert.match(emitted.mock.calls[0].arguments[0], /max_retry_delay/);
 });
 
+test("sources are listed with what has come in", async (t) => {
+  const server = await Server.started(t, '[sources.in]\ntopic = "t"\nverify = "github"\nsecrets = ["a"]');
+  await globalThis.fetch(`${server.url}/in/in`, { method: "POST", body: "{}" });
+  const [{ name, stored, refused }] = await new Client(server.url).sources();
+  assert.deepEqual([name, stored, refused], ["in", 0, 1]);
+});
+
 test("a finding is listed with its command, and again once it has cleared", async (t) => {
   const client = new Client((await Server.started(t)).url);
   await client.subscribe("s", "t", { maxAttempts: 1 });

@@ -1,13 +1,34 @@
-//! The event that a verified webhook becomes.
+//! The event that a verified webhook becomes, and the count of what became of them.
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::capability::BackendKind;
 use crate::event::NewEvent;
 use crate::json::Document;
-use crate::settings::{Field, SourceSettings};
+use crate::settings::{Field, SourceSettings, Table};
+use crate::time::Timestamp;
+
+/// A source, with its webhooks since this server started.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct SourceStatus {
+    pub name: String,
+    pub topic: String,
+    pub stored: u64,
+    /// Those of `stored` that lack a field because its expression failed.
+    pub incomplete: u64,
+    pub duplicates: u64,
+    pub refused: u64,
+    #[schema(required)]
+    pub last_stored_at: Option<Timestamp>,
+    /// With its secrets masked.
+    #[schema(value_type = Object)]
+    pub settings: Table,
+}
 
 pub struct Webhook {
     /// The name of its source.

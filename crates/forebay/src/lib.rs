@@ -101,6 +101,7 @@ pub use forebay_core::settings::{
 };
 pub use forebay_core::stats::{CircuitState, State};
 pub use forebay_core::time::Timestamp;
+pub use forebay_core::webhook::SourceStatus;
 pub use handler::{Failure, Handler, HandlerOptions};
 #[cfg(feature = "postgres")]
 pub use outbox::Outbox;

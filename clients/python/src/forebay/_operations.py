@@ -74,6 +74,10 @@ class Operations:
         """What is wrong: each cause, then its symptoms. With `since`, also what has cleared since then."""
         return list(self._get("/v1/findings", given(since=since))["findings"])
 
+    def sources(self) -> list[Json]:
+        """The sources of webhooks, with what has come in since the server started."""
+        return list(self._get("/v1/sources", {})["sources"])
+
     def audit(
         self,
         *,

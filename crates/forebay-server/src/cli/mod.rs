@@ -31,6 +31,7 @@ mod serve;
 pub mod server;
 mod setting_args;
 mod shown_event;
+mod sources;
 mod status;
 mod subscriptions;
 mod tail;
@@ -79,6 +80,8 @@ enum Command {
     Audit(audit::AuditArgs),
     /// List, show, set and delete topics
     Topics(topics::TopicsArgs),
+    /// List the sources of webhooks, with what has come in
+    Sources(sources::SourcesArgs),
     /// Watch and steer subscriptions
     Subscriptions(subscriptions::SubscriptionsArgs),
     /// List, show, redrive and purge dead letters
@@ -115,6 +118,7 @@ async fn run(command: Command) -> CommandResult {
         Command::Attempts(args) => attempts::cmd_attempts(args).await,
         Command::Audit(args) => audit::cmd_audit(args).await,
         Command::Topics(args) => topics::cmd_topics(args).await,
+        Command::Sources(args) => sources::cmd_sources(args).await,
         Command::Subscriptions(args) => subscriptions::cmd_subscriptions(args).await,
         Command::Dlq(args) => dlq::cmd_dlq(args).await,
         Command::Doctor(args) => doctor::cmd_doctor(args).await,

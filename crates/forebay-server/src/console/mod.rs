@@ -37,6 +37,7 @@ const FILES: &[(&str, &str, &str)] = embed! {
         "main.js", "mend.js", "overview.js", "pager.js", "panel.js", "parts.js", "publish.js", "repairs.js",
         "replay.js", "search.js", "selection.js", "spells.js", "status.js", "steering.js", "subscription.js", "tail.js",
         "text.js", "time.js", "timeline-charts.js", "timeline.js", "topic.js", "trace.js", "verdict.js",
+        "sources.js",
     ],
 };
 

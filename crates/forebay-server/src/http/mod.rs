@@ -44,6 +44,7 @@ pub fn routes() -> Vec<Route> {
     let mut routes = Vec::new();
     routes.extend(api::publish::routes());
     routes.extend(api::sources::routes());
+    routes.push(api::sources::list_route());
     routes.extend(api::consume::routes());
     routes.extend(api::topics::routes());
     routes.extend(api::subscriptions::routes());
@@ -81,8 +82,8 @@ impl App {
         api::operations::remove_unfinished_backup(&data_dir);
         Arc::new(Self {
             budget: budget::Budget::new(engine.config().engine.memory_budget()),
+            extra_metrics: RwLock::new(vec![api::sources::metrics(engine.clone())]),
             engine,
-            extra_metrics: RwLock::default(),
             running: RwLock::default(),
             data_dir,
             policy: RwLock::new(Arc::new(policy)),

@@ -33,8 +33,8 @@ pub(super) fn note(engine: &Forebay, route: &Route, path: &str, problem: &Proble
     // Each of these paths is /v1/KIND/NAME/ACTION, or /in/SOURCE.
     if route.takes != Takes::Webhook {
         engine.note_refusal(party, &step(3), reason, &problem.detail);
-    } else if let Some(source) = engine.config().sources.get(&*step(2)) {
+    } else {
         let reason = if reason == RefusalReason::Token { RefusalReason::Signature } else { reason };
-        engine.note_refusal(party, &source.topic, reason, &problem.detail);
+        engine.note_refused_webhook(&step(2), reason, &problem.detail);
     }
 }

@@ -70,6 +70,7 @@ const RULES: &[(&str, &str)] = &[
     ("GET /v1/backup", ""),
     ("POST /v1/diff", ""),
     ("POST /in/{source}", EVERYONE),
+    ("GET /v1/sources", "monitor"),
     ("GET /metrics", "monitor"),
     ("GET /openapi.json", ANY_TOKEN),
     ("GET /livez", EVERYONE),

@@ -15,7 +15,8 @@ fn read(name: &str) -> String {
 
 #[test]
 fn every_metric_in_the_rules_and_the_dashboard_is_served() {
-    let server = Server::start(&subscription("s", "t", ""));
+    let source = "[sources.in]\ntopic = \"t\"\nverify = \"github\"\nsecrets = \"a\"";
+    let server = Server::start(&(subscription("s", "t", "") + source));
     server.publish("unheard", json!(1));
     until("a finding", || server.finding("no-subscribers", "unheard").is_some());
     let metrics = server.get("/metrics").send().text();
@@ -25,7 +26,8 @@ fn every_metric_in_the_rules_and_the_dashboard_is_served() {
         let names: Vec<&str> = words.filter(|word| word.starts_with("forebay_")).collect();
         assert!(names.len() > 5, "{file}");
         for name in names {
-            assert!(metrics.contains(&format!("\n{name}{{")), "{file} names {name}, which is not served");
+            let is_served = ["{", " "].iter().any(|next| metrics.contains(&format!("\n{name}{next}")));
+            assert!(is_served, "{file} names {name}, which is not served");
         }
     }
 }

@@ -42,6 +42,7 @@ const ATTACH_WAIT: Duration = Duration::from_secs(5);
 pub(super) struct Parts {
     pub config: LiveConfig,
     pub embedded: Arc<Store>,
+    pub source_counts: super::receiving::SourceCounts,
     pub backends: Backends,
     pub memory: Arc<DeliveryMemory>,
     pub topics: Topics,
@@ -177,6 +178,7 @@ impl Parts {
         Ok(Self {
             config,
             embedded,
+            source_counts: Default::default(),
             backends,
             memory,
             topics,

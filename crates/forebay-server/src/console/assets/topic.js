@@ -12,13 +12,15 @@ import { keepLive } from "./live.js";
 import { badge, button, heading, outOfScope, settings, some, subscriptionLink, tiles } from "./parts.js";
 import { askToPublish } from "./publish.js";
 import { SEARCH_FIELDS, isSearching, searchSection } from "./search.js";
+import { loadSources, sourceSection } from "./sources.js";
 import { tailSection } from "./tail.js";
 
 const SUBSCRIPTIONS_LISTED = 20;
 
 async function load(name) {
-  const [status, report] = await Promise.all([get(topicPath(name)), loadReport()]);
-  return { status, findings: findingsOf(await judge(report, []), { topic: [name], backend: [status.backend] }) };
+  const [status, report, sources] = await Promise.all([get(topicPath(name)), loadReport(), loadSources(name)]);
+  const findings = findingsOf(await judge(report, []), { topic: [name], backend: [status.backend] });
+  return { status, sources, findings };
 }
 
 function readers({ subscriptions }) {
@@ -63,13 +65,14 @@ export function topicPage(page, name) {
   const [above, below] = [h("div.stack"), h("div")];
   const events = may.administer() ? topicEvents(page, name) : { element: outOfScope("admin", "Reading events") };
   const published = (id) => may.administer() && go(traceAddress(name, id));
-  const show = ({ status, findings }) => {
+  const show = ({ status, sources, findings }) => {
     const publish = may.publish(name) && button("Publish a test event…", () => askToPublish(name, published));
     patch(
       above,
       heading("Topic", name, badge(status.backend), readers(status), publish),
       findingList(findings, { subject: (finding) => finding.subject !== name && subjectLink(finding) }),
       figures(status),
+      sourceSection(sources),
     );
     events.show?.(status);
     patch(below, settings(status));
