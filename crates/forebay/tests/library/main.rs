@@ -6,6 +6,7 @@ mod handlers;
 mod history;
 mod isolation;
 mod layers;
+mod matching;
 mod model;
 #[cfg(feature = "postgres")]
 mod outbox;
