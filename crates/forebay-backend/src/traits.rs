@@ -10,6 +10,7 @@ use forebay_core::feed::{Extent, InitialState, LogPosition, Request, Response, S
 use forebay_core::feed_state::FeedState;
 use forebay_core::ledger::{Losses, Tally};
 pub use forebay_core::ownership::Peer;
+use forebay_core::ownership::{CLAIMS_AT_ONCE, Unchanged};
 use forebay_core::repair::Repair;
 use forebay_core::settings::{Start, TopicSettings};
 use forebay_core::time::Timestamp;
@@ -273,8 +274,19 @@ pub trait Feed: Send {
 #[async_trait]
 pub trait Coordinator: Send + Sync {
     /// Says that the server at the URL `me` is alive and runs these `subscriptions`, and returns every server that
-    /// has said so in the last ten seconds, this one included. Called about once a second.
+    /// has said so in the last ten seconds, this one included. Called about once a second, unless
+    /// [`Self::unchanged`] has made it needless.
     async fn announce(&self, me: &str, subscriptions: &[String]) -> Result<Vec<Peer>>;
+
+    /// Renews the last announcement and says what is as it was, where a back end can tell that cheaply.
+    async fn unchanged(&self, _me: &str) -> Result<Unchanged> {
+        Ok(Unchanged::default())
+    }
+
+    /// How many claims may be under way.
+    fn claims_at_once(&self) -> usize {
+        CLAIMS_AT_ONCE
+    }
 
     /// Takes the subscription for the server at `me` if no one holds it. A dead owner's lease ends within 12 s,
     /// or at once for a back end with its `server_id`.

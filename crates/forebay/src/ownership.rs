@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use forebay_backend::{self as backend, Backend, Claim, Coordinator, Lease};
 use forebay_core::attachment::Hold;
-use forebay_core::ownership::{ANNOUNCE_GAP, Action, ClaimAnswer, HAND_OVER_WAIT, Ownership, Peer, StandingChange};
+use forebay_core::ownership::{
+    ANNOUNCE_GAP, Action, ClaimAnswer, HAND_OVER_WAIT, Ownership, Peer, StandingChange, Unchanged,
+};
 use forebay_core::time::Timestamp;
-use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until, timeout};
@@ -25,6 +27,9 @@ const LAST_ANNOUNCEMENT_WAIT: Duration = Duration::from_secs(1);
 
 /// A server that only publishes may not be allowed to announce itself, and should not fill its broker's log by trying.
 const REFUSED_GAP: Duration = Duration::from_secs(30);
+
+/// With more subscriptions than this, the log counts those that come and go, and does not name them.
+const NAMED_IN_LOG_MAX: usize = 1000;
 
 /// The task that owns subscriptions at one back end. Dropping it lets their leases lapse.
 pub(crate) struct OwnershipHandle {
@@ -110,16 +115,27 @@ struct Task {
 }
 
 enum JobResult {
-    Announced(Vec<Peer>),
+    Asked(Unchanged),
+    /// With the peers, if the round needed an announcement.
+    Announced(Unchanged, Option<Vec<Peer>>),
     Claimed(Arc<str>, ClaimAnswer<Arc<dyn Lease>>),
     Drained(Arc<str>, bool),
     Released(Arc<str>),
+}
+
+/// What has happened since the last round, and has not been logged by name.
+#[derive(Default, PartialEq)]
+struct Unlogged {
+    owned: u64,
+    handed_over: u64,
 }
 
 impl Task {
     async fn run(self, mut inbox: mpsc::UnboundedReceiver<Command>) {
         let Some(coordinator) = self.backend.coordinator() else { return };
         let (started, mut ownership) = (Instant::now(), Ownership::new(&self.me));
+        ownership.set_claims_at_once(coordinator.claims_at_once());
+        let mut unlogged = Unlogged::default();
         let mut subscriptions = BTreeMap::<Arc<str>, Arc<Subscription>>::new();
         let mut removals = BTreeMap::<Arc<str>, Vec<Reply<()>>>::new();
         let mut jobs = FuturesUnordered::<BoxFuture<'_, JobResult>>::new();
@@ -151,31 +167,44 @@ impl Task {
                     None => return,
                 },
                 Some(result) = jobs.next() => match result {
-                    JobResult::Announced(peers) => {
-                        ownership.handle_peers(now(), &peers, |lease: &Arc<dyn Lease>| lease.is_valid());
+                    JobResult::Asked(unchanged) => {
+                        ownership.set_draining(self.all_subscriptions.is_draining());
+                        jobs.push(Box::pin(self.announce(coordinator, unchanged, ownership.take_offer(unchanged))));
+                    }
+                    JobResult::Announced(unchanged, peers) => {
+                        ownership.handle_round(now(), peers.as_deref(), unchanged, |lease: &Arc<dyn Lease>| lease.is_valid());
+                        let peers = ownership.peers().to_vec();
+                        self.log_counts(std::mem::take(&mut unlogged));
                         let is_in_vain = peers.is_empty() && subscriptions.is_empty() && self.backend.problem().is_none();
                         announce_at = Some(Instant::now() + if is_in_vain { REFUSED_GAP } else { ANNOUNCE_GAP });
                         self.backends.set_other_servers(&self.name, ownership.other_servers(now(), &peers));
                         let problem = ownership.claim_problem().map(|why| format!("cannot claim subscriptions: {why}"));
                         self.backends.set_claim_problem(&self.name, problem);
                     }
-                    JobResult::Claimed(name, answer) => ownership.handle_claim(now(), touched.insert(name), answer),
+                    JobResult::Claimed(name, answer) => {
+                        if matches!(answer, ClaimAnswer::Granted(_)) {
+                            self.log(&name, subscriptions.len(), &mut unlogged.owned, "this server owns the subscription");
+                        }
+                        ownership.handle_claim(now(), touched.insert(name), answer);
+                    }
                     JobResult::Drained(name, is_idle) => ownership.handle_drained(now(), &name, is_idle),
                     JobResult::Released(name) => ownership.handle_released(now(), touched.insert(name)),
                 },
                 () = sleep_until(announce_at.unwrap_or(started)), if announce_at.is_some() => {
                     announce_at = None;
-                    ownership.set_draining(self.all_subscriptions.is_draining());
-                    let (me, offered) = (&self.me, ownership.offered());
-                    jobs.push(Box::pin(async move {
-                        JobResult::Announced(coordinator.announce(me, &offered).await.unwrap_or_default())
-                    }));
+                    jobs.push(Box::pin(coordinator.unchanged(&self.me).map(|unchanged| match unchanged {
+                        Ok(unchanged) => JobResult::Asked(unchanged),
+                        Err(_) => JobResult::Announced(Unchanged::default(), Some(Vec::new())),
+                    })));
                 }
             }
             while let Some(change) = ownership.poll_standing() {
                 self.tasks.tell_others(&self.name, &change);
             }
             while let Some((name, action)) = ownership.poll_action() {
+                if matches!(action, Action::Drain) {
+                    self.log(&name, subscriptions.len(), &mut unlogged.handed_over, "handing the subscription over");
+                }
                 jobs.extend(self.start(coordinator, subscriptions[&name].clone(), action));
             }
             // No one waits for a claim that is under way. If it is granted, the lease is released at once.
@@ -210,11 +239,10 @@ impl Task {
                     if matches!(claim, Ok(Claim::Owned(_))) {
                         let _ = self.catch_up.now().await;
                     }
-                    JobResult::Claimed(name.clone(), self.claim_answer(&name, claim))
+                    JobResult::Claimed(name, self.claim_answer(claim))
                 }));
             }
             Action::Drain => {
-                tracing::info!(subscription = &*name, backend = &**backend, "handing the subscription over");
                 subscription.tell(Message::Hold(Hold::HandingOver(backend.clone())));
                 return Some(Box::pin(async move {
                     JobResult::Drained(
@@ -237,12 +265,34 @@ impl Task {
         None
     }
 
-    fn claim_answer(&self, subscription: &str, claim: backend::Result<Claim>) -> ClaimAnswer<Arc<dyn Lease>> {
+    async fn announce(
+        &self,
+        coordinator: &dyn Coordinator,
+        unchanged: Unchanged,
+        offer: Option<Vec<String>>,
+    ) -> JobResult {
+        let Some(offer) = offer else { return JobResult::Announced(unchanged, None) };
+        JobResult::Announced(unchanged, Some(coordinator.announce(&self.me, &offer).await.unwrap_or_default()))
+    }
+
+    fn log(&self, subscription: &str, subscriptions: usize, unlogged: &mut u64, what: &str) {
+        if subscriptions > NAMED_IN_LOG_MAX {
+            *unlogged += 1;
+        } else {
+            tracing::info!(subscription, backend = &*self.name, "{what}");
+        }
+    }
+
+    fn log_counts(&self, unlogged: Unlogged) {
+        if unlogged != Unlogged::default() {
+            let Unlogged { owned, handed_over } = unlogged;
+            tracing::info!(backend = &*self.name, owned, handed_over, "subscriptions have changed their owner");
+        }
+    }
+
+    fn claim_answer(&self, claim: backend::Result<Claim>) -> ClaimAnswer<Arc<dyn Lease>> {
         match claim {
-            Ok(Claim::Owned(lease)) => {
-                tracing::info!(subscription, backend = &*self.name, "this server owns the subscription");
-                ClaimAnswer::Granted(lease)
-            }
+            Ok(Claim::Owned(lease)) => ClaimAnswer::Granted(lease),
             Ok(Claim::Held(url)) => ClaimAnswer::Held(url),
             Err(error) => ClaimAnswer::Failed(self.backend.problem().is_none().then(|| error.to_string())),
         }

@@ -4,15 +4,16 @@
 //! which subscriptions, and an owner that the spread does not name hands over in good order.
 
 mod links;
+mod rounds;
+mod spread;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use xxhash_rust::xxh3::xxh3_64;
-
 pub use self::links::StandingChange;
 use self::links::{Links, Role, Standing};
+pub use self::rounds::Unchanged;
 use crate::time::Timestamp;
 
 /// How often a server announces itself.
@@ -23,7 +24,8 @@ pub const HAND_OVER_WAIT: Duration = Duration::from_secs(5);
 const PEER_OUTLIVED_AFTER: Duration = Duration::from_secs(11);
 /// Longer than a dead server stays among the peers, so that nothing is handed to one.
 const HAND_OVER_AFTER: Duration = Duration::from_secs(12);
-const CLAIMS_AT_ONCE: usize = 16;
+/// Unless the back end can take more together.
+pub const CLAIMS_AT_ONCE: usize = 16;
 /// Fewer failed claims in a row than this may be a broker that is coming or going.
 const FAILED_CLAIMS_TO_REPORT: u32 = 5;
 
@@ -94,21 +96,33 @@ struct Entry<Lease> {
     blocks_publishers: bool,
     /// It is forgotten as soon as it has no lease and none is being asked for.
     is_removed: bool,
-    failed_claims: u32,
-    claim_error: Option<String>,
+    /// Its last claim found it with a known server, so another is in vain until a lease comes free.
+    is_held: bool,
+    /// Some lease came free while its claim was under way, so that claim's answer may be out of date.
+    may_have_come_free: bool,
 }
 
 /// One server's part in owning the subscriptions of one back end. `now` is monotonic.
 ///
-/// Every [`ANNOUNCE_GAP`] the driver announces [`offered`](Self::offered) and passes the answer to
-/// [`handle_peers`](Self::handle_peers). After each input it carries out what [`poll_action`](Self::poll_action) gives,
+/// Every [`ANNOUNCE_GAP`] the driver asks the back end what is [`Unchanged`], announces what
+/// [`take_offer`](Self::take_offer) gives, and passes both answers to [`handle_round`](Self::handle_round).
+/// After each input it carries out what [`poll_action`](Self::poll_action) gives,
 /// and passes what [`poll_standing`](Self::poll_standing) gives, in order, to the machines of the other back ends.
 pub struct Ownership<Lease> {
     me: String,
     is_draining: bool,
     subscriptions: BTreeMap<Arc<str>, Entry<Lease>>,
     /// The other server that the spread names, by subscription; `None` until the first announcement has ended.
-    successors: Option<BTreeMap<String, String>>,
+    successors: Option<BTreeMap<Arc<str>, Arc<str>>>,
+    /// Those of the last announcement, without their lists.
+    peers: Vec<Peer>,
+    /// What it offers, or how that is spread, may have changed since the last announcement.
+    has_new_offer: bool,
+    /// The subscriptions that wait for something, so that each round must look at them.
+    unsettled: BTreeSet<Arc<str>>,
+    full_round_at: Timestamp,
+    /// For each subscription whose last claim failed: how many have in a row, and why.
+    failed_claims: BTreeMap<Arc<str>, (u32, String)>,
     /// When the first announcement was answered, and the others that it named. They may be earlier runs of this one.
     first_peers: Option<(Timestamp, Vec<String>)>,
     /// Whether the last announcement failed.
@@ -116,6 +130,7 @@ pub struct Ownership<Lease> {
     links: Links,
     claim_queue: VecDeque<Arc<str>>,
     claims_out: usize,
+    claims_at_once: usize,
     actions: VecDeque<(Arc<str>, Action<Lease>)>,
 }
 
@@ -127,13 +142,23 @@ impl<Lease: Clone> Ownership<Lease> {
             is_draining: false,
             subscriptions: BTreeMap::new(),
             successors: None,
+            peers: Vec::new(),
+            has_new_offer: false,
+            unsettled: BTreeSet::new(),
+            full_round_at: Timestamp::MIN,
+            failed_claims: BTreeMap::new(),
             first_peers: None,
             is_unreachable: false,
             links: Links::default(),
             claim_queue: VecDeque::new(),
             claims_out: 0,
+            claims_at_once: CLAIMS_AT_ONCE,
             actions: VecDeque::new(),
         }
+    }
+
+    pub fn set_claims_at_once(&mut self, claims: usize) {
+        self.claims_at_once = claims;
     }
 
     /// Says which shared back ends a subscription reads from, `this` one among them. It comes before [`Self::add`].
@@ -152,24 +177,30 @@ impl<Lease: Clone> Ownership<Lease> {
             is_offered,
             blocks_publishers: false,
             is_removed: false,
-            failed_claims: 0,
-            claim_error: None,
+            is_held: false,
+            may_have_come_free: false,
         };
         let entry = self.subscriptions.entry(name.clone()).or_insert(new);
         (entry.is_offered, entry.is_removed) = (is_offered, false);
+        self.has_new_offer = true;
         self.seek_owner(now, name);
+        self.track(name);
     }
 
     /// Those with a blocking bound are all spread to one server, where a publish can be checked against every bound.
     pub fn set_blocks_publishers(&mut self, name: &str, blocks: bool) {
         self.subscriptions.get_mut(name).into_iter().for_each(|entry| entry.blocks_publishers = blocks);
+        self.has_new_offer = true;
     }
 
     /// Lets go of a subscription. [`Self::contains`] says when that is done.
     pub fn remove(&mut self, name: &Arc<str>) {
         let Some(entry) = self.subscriptions.get_mut(name) else { return };
         entry.is_removed = true;
+        self.has_new_offer = true;
         self.links.unlink(name);
+        self.unsettled.remove(name);
+        self.failed_claims.remove(name);
         match &entry.stage {
             Stage::Unowned { .. } | Stage::Queued => drop(self.subscriptions.remove(name)),
             Stage::Owned { lease, .. } => {
@@ -192,7 +223,7 @@ impl<Lease: Clone> Ownership<Lease> {
 
     /// A draining server offers nothing, so that the others take over.
     pub fn set_draining(&mut self, is_draining: bool) {
-        self.is_draining = is_draining;
+        self.has_new_offer |= std::mem::replace(&mut self.is_draining, is_draining) != is_draining;
     }
 
     /// The subscriptions to announce.
@@ -204,53 +235,12 @@ impl<Lease: Clone> Ownership<Lease> {
             .collect()
     }
 
-    /// An announcement has ended. If it failed there are no `peers` and so no spread, and each owner keeps what it has.
-    pub fn handle_peers(&mut self, now: Timestamp, peers: &[Peer], is_valid: impl Fn(&Lease) -> bool) {
-        let blocks = |name: &str| self.subscriptions.get(name).is_some_and(|entry| entry.blocks_publishers);
-        let others = spread(peers, blocks).into_iter().filter(|(_, url)| *url != self.me);
-        let successors: BTreeMap<_, _> = others.map(|(name, url)| (name.to_owned(), url.to_owned())).collect();
-        let other_peer = peers.iter().map(|peer| &peer.url).find(|url| **url != self.me);
-        self.is_unreachable = peers.is_empty();
-        self.links.handle_peers(now, peers);
-        let mut unowned = Vec::new();
-        for (name, entry) in &mut self.subscriptions {
-            match &mut entry.stage {
-                Stage::Owned { lease, unwanted_since } if is_valid(lease) => {
-                    // While one of its back ends is down no one offers it, and a draining server must still let it go.
-                    let any_other = other_peer.filter(|_| self.is_draining && self.links.is_linked(name));
-                    let role = self.links.role(now, name);
-                    let is_spread = matches!(role, Role::Leads | Role::StandsIn);
-                    let successor = successors.get(&**name).or(any_other).filter(|_| is_spread);
-                    *unwanted_since = successor.and(unwanted_since.or(Some(now)));
-                    let is_due = unwanted_since.is_some_and(|since| now >= since + HAND_OVER_AFTER);
-                    let owner = if let Role::Yields(owner) = role { owner } else { None };
-                    if let Some(successor) = successor.filter(|_| is_due).cloned().or(owner) {
-                        entry.stage = Stage::Draining { lease: lease.clone(), successor };
-                        self.actions.push_back((name.clone(), Action::Drain));
-                    }
-                }
-                Stage::Owned { .. } => {
-                    entry.stage = Stage::Unowned { claim_at: now };
-                    self.links.set_standing(name, None);
-                    unowned.push(name.clone());
-                }
-                Stage::Unowned { .. } => unowned.push(name.clone()),
-                Stage::Queued | Stage::Claiming | Stage::Draining { .. } | Stage::Releasing { .. } => {}
-            }
-            // The other back ends need not wait for each claim here to time out.
-            if self.is_unreachable && matches!(entry.stage, Stage::Unowned { .. } | Stage::Queued | Stage::Claiming) {
-                self.links.set_standing(name, Some(Standing::Unreachable));
-            }
-        }
-        self.successors = Some(successors);
-        unowned.iter().for_each(|name| self.seek_owner(now, name));
-    }
-
     /// Takes in what another back end's machine has given.
     pub fn handle_standing(&mut self, now: Timestamp, change: StandingChange) {
         let name = change.subscription.clone();
         let before = self.links.role(now, &name);
         self.links.handle_change(change);
+        self.has_new_offer = true;
         let role = self.links.role(now, &name);
         let Some(entry) = self.subscriptions.get_mut(&name).filter(|_| role != before) else { return };
         if let (Stage::Owned { lease, .. }, Role::Yields(Some(successor))) = (&entry.stage, role) {
@@ -281,18 +271,19 @@ impl<Lease: Clone> Ownership<Lease> {
         if !matches!(entry.stage, Stage::Unowned { claim_at } if claim_at <= now) {
             return;
         }
+        entry.is_held = false;
         let can_deliver = !self.is_draining && entry.is_offered && self.links.may_offer(name);
         let owner = match (self.links.role(now, name), successors.get(&**name)) {
             (Role::Waits, _) => return,
             (Role::Yields(owner), _) => owner,
             // What this server cannot deliver, it leaves to one that can.
-            (Role::Leads | Role::StandsIn, Some(url)) if !can_deliver => Some(url.clone()),
+            (Role::Leads | Role::StandsIn, Some(url)) if !can_deliver => Some(url.to_string()),
             _ => {
                 entry.stage = Stage::Queued;
                 return self.claim_queue.push_back(name.clone());
             }
         };
-        entry.failed_claims = 0;
+        self.failed_claims.remove(name);
         let standing = if self.is_unreachable { Standing::Unreachable } else { Standing::Elsewhere(owner.clone()) };
         self.links.set_standing(name, Some(standing));
         self.actions.push_back((name.clone(), Action::SetOwner(Owner::Elsewhere(owner))));
@@ -308,8 +299,9 @@ impl<Lease: Clone> Ownership<Lease> {
             ClaimAnswer::Held(url) => (Owner::Elsewhere(url.filter(|url| *url != self.me)), None),
             ClaimAnswer::Failed(error) => (Owner::Elsewhere(None), error),
         };
-        entry.failed_claims = if error.is_some() { entry.failed_claims.saturating_add(1) } else { 0 };
-        entry.claim_error = error;
+        let failed_before = self.failed_claims.remove(name).map_or(0, |(count, _)| count);
+        self.failed_claims.extend(error.map(|error| (name.clone(), (failed_before.saturating_add(1), error))));
+        entry.is_held = !std::mem::take(&mut entry.may_have_come_free) && matches!(owner, Owner::Elsewhere(Some(_)));
         entry.stage = match &owner {
             Owner::Here(lease) => Stage::Owned { lease: lease.clone(), unwanted_since: None },
             Owner::Elsewhere(_) => Stage::Unowned { claim_at: now },
@@ -327,6 +319,7 @@ impl<Lease: Clone> Ownership<Lease> {
             };
             self.links.set_standing(name, Some(standing));
             self.actions.push_back((name.clone(), Action::SetOwner(owner)));
+            self.track(name);
         }
     }
 
@@ -344,6 +337,7 @@ impl<Lease: Clone> Ownership<Lease> {
             // An even spread is not worth a repeated delivery, nor pausing a slow consumer often.
             entry.stage = Stage::Owned { lease, unwanted_since: Some(now + 10 * HAND_OVER_AFTER) };
             self.actions.push_back((name.clone(), Action::Resume));
+            self.track(name);
         }
     }
 
@@ -362,11 +356,12 @@ impl<Lease: Clone> Ownership<Lease> {
         } else {
             self.actions.push_back((name.clone(), Action::SetOwner(Owner::Elsewhere(successor))));
             self.seek_owner(now, name);
+            self.track(name);
         }
     }
 
     pub fn poll_action(&mut self) -> Option<(Arc<str>, Action<Lease>)> {
-        while self.claims_out < CLAIMS_AT_ONCE
+        while self.claims_out < self.claims_at_once
             && let Some(name) = self.claim_queue.pop_front()
         {
             if let Some(entry) = self.subscriptions.get_mut(&name).filter(|entry| matches!(entry.stage, Stage::Queued))
@@ -381,30 +376,8 @@ impl<Lease: Clone> Ownership<Lease> {
 
     /// Why claims keep failing at a back end that otherwise answers.
     pub fn claim_problem(&self) -> Option<&str> {
-        let mut failing = self.subscriptions.values().filter(|entry| entry.failed_claims >= FAILED_CLAIMS_TO_REPORT);
-        failing.find_map(|entry| entry.claim_error.as_deref())
+        self.failed_claims.values().find(|(count, _)| *count >= FAILED_CLAIMS_TO_REPORT).map(|(_, error)| &**error)
     }
-}
-
-/// Gives each subscription to the least loaded server that runs it. Ties go by a hash of both names, so every server
-/// finds the same answer, and a server that comes or goes moves few others.
-/// Those that `stays_together` all go to one.
-fn spread<'a>(peers: &'a [Peer], stays_together: impl Fn(&str) -> bool) -> BTreeMap<&'a str, &'a str> {
-    let mut candidates: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-    for peer in peers {
-        peer.subscriptions.iter().for_each(|name| candidates.entry(name).or_default().push(&peer.url));
-    }
-    let mut load: HashMap<&str, usize> = HashMap::new();
-    let choose = |(name, urls): (&'a str, Vec<&'a str>)| {
-        let rank = |url: &&str| (load.get(url).copied(), xxh3_64(format!("{name} {url}").as_bytes()));
-        let url = match stays_together(name) {
-            true => urls.into_iter().min_by_key(|url| xxh3_64(url.as_bytes()))?,
-            false => urls.into_iter().min_by_key(rank)?,
-        };
-        *load.entry(url).or_default() += 1;
-        Some((name, url))
-    };
-    candidates.into_iter().filter_map(choose).collect()
 }
 
 #[cfg(test)]
@@ -412,14 +385,14 @@ mod tests {
     use super::*;
 
     fn spread(peers: &[Peer]) -> BTreeMap<&str, &str> {
-        super::spread(peers, |_| false)
+        spread::spread(peers, |_| false).into_iter().collect()
     }
 
     #[test]
     fn subscriptions_that_block_publishers_share_a_server() {
         let names = ["a", "b", "c", "d"];
         let peers = [peer("one", &names), peer("two", &names)];
-        let owners = super::spread(&peers, |name| name < "c");
+        let owners = BTreeMap::from_iter(spread::spread(&peers, |name| name < "c"));
         assert!(owners["a"] == owners["b"] && owners["c"] != owners["a"] && owners["d"] != owners["a"], "{owners:?}");
     }
 

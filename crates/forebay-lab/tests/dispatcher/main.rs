@@ -13,6 +13,7 @@ mod flow;
 mod matching;
 mod memory;
 mod rig;
+mod rounds;
 mod servers;
 mod spent;
 mod unwritten;

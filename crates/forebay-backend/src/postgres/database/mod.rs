@@ -9,5 +9,5 @@ mod tls;
 mod values;
 
 pub use errors::timed_out;
-pub use statements::{Database, Sql, Transaction};
+pub use statements::{Database, Sql, Transaction, within_patience};
 pub use values::{Columns, Param, each, signed};

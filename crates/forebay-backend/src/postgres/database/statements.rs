@@ -14,7 +14,7 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
 
 use super::connector::Connector;
-use super::errors::as_outage;
+use super::errors::{as_outage, timed_out};
 use super::pool::{Pool, Pooled};
 use super::values::{Columns, Params};
 use crate::Result;
@@ -53,6 +53,11 @@ pub trait Sql: Sync {
     async fn query_one(&self, sql: &str, params: Params<'_>) -> Result<Row> {
         self.query_opt(sql, params).await?.ok_or_else(|| damaged("a row that Forebay needs is missing"))
     }
+}
+
+/// Bounds a call that may first wait for those of others.
+pub async fn within_patience<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(Duration::from_millis(9500), call).await.map_err(|_| timed_out())?
 }
 
 fn typed<'a>(params: Params<'a>) -> Vec<(&'a (dyn ToSql + Sync), Type)> {

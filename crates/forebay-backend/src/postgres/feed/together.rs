@@ -1,16 +1,11 @@
 //! Reading and saving many feeds' rows in one statement: for routed feeds, which come and go with nearly every event,
 //! and for those that are not attached.
 
-use std::time::Duration;
-
 use super::record::{FeedRecord, Fence, LOSSES, REPAIRS};
 use crate::grouped::{Call, Grouped};
-use crate::postgres::database::{Columns, Database, Sql, each, signed, timed_out};
+use crate::postgres::database::{Columns, Database, Sql, each, signed, within_patience};
 use crate::postgres::log::Log;
 use crate::{FeedSpec, Lease, PassOver, Result, StoredFeed};
-
-/// A call may wait for the group before its own.
-const PATIENCE: Duration = Duration::from_millis(9500);
 
 /// The calls of one topic's feeds.
 #[derive(Clone, Default)]
@@ -38,10 +33,6 @@ impl Groups {
         })
         .await
     }
-}
-
-async fn within_patience<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(PATIENCE, call).await.map_err(|_| timed_out())?
 }
 
 /// Fences a feed from [`load`] by the caller's lease, if that is the one which the database has.

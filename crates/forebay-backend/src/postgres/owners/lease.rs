@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
-use crate::postgres::database::{Database, Sql, each};
+use crate::grouped::{Call, Grouped};
+use crate::postgres::database::{Database, Sql, each, within_patience};
 use crate::{Error, Lease, Result};
 
 /// How long the database counts a holder or a server as alive, by its own clock.
@@ -17,6 +18,9 @@ const TRUSTED_FOR: Duration = Duration::from_secs(8);
 /// A crash ends every holder anyway, so these commits wait for neither the disk nor a standby.
 pub const UNSYNCED: &str = "set_config('synchronous_commit', 'off', true)";
 
+/// How many leases one statement claims or releases.
+pub const AT_ONCE: usize = 2000;
+
 /// This server's row in `holders`. Once it has lapsed, the server makes another.
 pub struct Holder {
     pub id: i64,
@@ -25,11 +29,13 @@ pub struct Holder {
     trusted_until: Mutex<Option<Instant>>,
     /// Claims that nothing here relies on any more, and that the database may still have.
     unwanted: Mutex<Vec<(String, i64)>>,
+    releases: Grouped<Release>,
 }
 
 impl Holder {
     pub fn new(database: Database, id: i64, run: i64, sent_at: Instant) -> Self {
-        Self { id, run, database, trusted_until: Mutex::new(Some(sent_at + TRUSTED_FOR)), unwanted: Mutex::default() }
+        let (unwanted, releases) = Default::default();
+        Self { id, run, database, trusted_until: Mutex::new(Some(sent_at + TRUSTED_FOR)), unwanted, releases }
     }
 
     pub fn is_valid(&self) -> bool {
@@ -82,9 +88,24 @@ pub struct Attempt {
 
 impl Drop for Attempt {
     fn drop(&mut self) {
-        if !*self.is_over.get_mut() {
+        // The leases of a holder that has lapsed go with it.
+        if !*self.is_over.get_mut() && self.holder.is_valid() {
             self.holder.unwanted.lock().push((std::mem::take(&mut self.subscription), self.token));
         }
+    }
+}
+
+/// If it fails or is dropped, the next renewal tries again.
+struct Release(Attempt);
+
+impl Call for Release {
+    type Output = ();
+    const GROUP_MAX: usize = AT_ONCE;
+
+    async fn run(calls: Vec<Self>) -> Result<Vec<()>> {
+        let (holder, claims) = (&calls[0].0.holder, each(&calls, |Self(it)| (it.subscription.clone(), it.token)));
+        holder.release(&holder.database, &claims).await?;
+        Ok(each(&calls, |Self(attempt)| attempt.is_over.store(true, Ordering::Relaxed)))
     }
 }
 
@@ -124,14 +145,12 @@ impl Lease for PostgresLease {
     async fn release(&self) {
         let Attempt { holder, subscription, token, is_over } = &self.attempt;
         is_over.store(true, Ordering::Relaxed);
-        // If this fails or is dropped, the next renewal tries again.
-        let retry = Attempt {
+        let attempt = Attempt {
             holder: holder.clone(),
             subscription: subscription.clone(),
             token: *token,
             is_over: false.into(),
         };
-        let released = holder.release(&holder.database, &[(subscription.clone(), *token)]).await;
-        retry.is_over.store(released.is_ok(), Ordering::Relaxed);
+        let _ = within_patience(holder.releases.call(Release(attempt))).await;
     }
 }

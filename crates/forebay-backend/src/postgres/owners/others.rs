@@ -1,4 +1,5 @@
-//! What the other servers hold. Each server claims all that it lacks every second, and this answers most of that.
+//! What the other servers hold. When any lease comes free, each server claims all that it lacks, and this answers most
+//! of that.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
@@ -38,37 +39,43 @@ pub struct Others {
     /// When the database was last asked, and its error if it gave one.
     asked: Option<(Instant, Result<()>)>,
     first_asked: Option<Instant>,
+    changes: u64,
 }
 
 impl Others {
-    /// The URL of the server that is known to hold this subscription.
-    pub async fn holder_of(
-        &mut self,
-        database: &Database,
-        me: &Claimant<'_>,
-        subscription: &str,
-    ) -> Result<Option<String>> {
+    /// Asks the database, unless it has just been asked.
+    pub async fn refresh(&mut self, database: &Database, me: &Claimant<'_>) -> Result<()> {
         match &self.asked {
-            Some((at, outcome)) if at.elapsed() < FRESH_FOR => outcome.clone()?,
+            Some((at, outcome)) if at.elapsed() < FRESH_FOR => outcome.clone(),
             _ => {
-                let outcome = self.refresh(database, me).await;
-                self.asked.insert((Instant::now(), outcome)).1.clone()?;
+                let outcome = self.read(database, me).await;
+                self.asked.insert((Instant::now(), outcome)).1.clone()
             }
         }
-        Ok(self
-            .by_holder
-            .values()
-            .find(|other| other.subscriptions.contains(subscription))
-            .map(|other| other.url.clone()))
     }
 
+    /// Rises whenever a lease that a claim found held may have come free.
+    pub fn changes(&self) -> u64 {
+        self.changes
+    }
+
+    /// The URL of the server that is known to hold this subscription.
+    pub fn holder_of(&self, subscription: &str) -> Option<String> {
+        self.by_holder.values().find(|other| other.subscriptions.contains(subscription)).map(|other| other.url.clone())
+    }
+
+    /// A claim has found the subscription with this holder.
     pub fn note(&mut self, holder: i64, subscription: &str) {
-        self.by_holder.entry(holder).and_modify(|other| _ = other.subscriptions.insert(subscription.into()));
+        match self.by_holder.get_mut(&holder) {
+            Some(other) => _ = other.subscriptions.insert(subscription.into()),
+            // It may be gone again before it is ever read.
+            None => self.changes += 1,
+        }
     }
 
     /// Deletes the holders that have ended, which frees their leases. Of the rest, it reads again the leases of those
     /// that are new or have released any.
-    async fn refresh(&mut self, database: &Database, me: &Claimant<'_>) -> Result<()> {
+    async fn read(&mut self, database: &Database, me: &Claimant<'_>) -> Result<()> {
         let running_micros = self.first_asked.get_or_insert_with(Instant::now).elapsed().as_micros() as i64;
         let silent_micros = running_micros.max(SILENT_MICROS);
         let select = format!(
@@ -91,6 +98,8 @@ impl Others {
             };
             self.by_holder.insert(id, Other { url: row.column(1)?, releases: row.column(2)?, subscriptions });
         }
+        // Those that are left have ended, or released some.
+        self.changes += u64::from(!before.is_empty());
         Ok(())
     }
 }

@@ -12,6 +12,26 @@ use crate::{Peer, Result};
 pub struct Peers(HashMap<String, (i64, Vec<String>)>);
 
 impl Peers {
+    /// Says that this server is alive with the list that it last announced. True if [`Self::announce`] would now answer
+    /// as it last did.
+    pub async fn renew(&self, database: &Database, me: &str) -> Result<bool> {
+        let Some((version, _)) = self.0.get(me) else { return Ok(false) };
+        let renew = format!(
+            "WITH mine AS (UPDATE {{schema}}.servers SET seen_at = {{now}} WHERE url = $1 AND version = $2
+                RETURNING url, version, {UNSYNCED})
+            SELECT url, version FROM mine UNION ALL
+            SELECT url, version FROM {{schema}}.servers WHERE url <> $1 AND seen_at > {{now}} - {TERM_MICROS}"
+        );
+        let rows = database.query(&renew, &[&me, version]).await?;
+        let is_known = |row: &tokio_postgres::Row| {
+            row.column::<&str>(0)
+                .ok()
+                .and_then(|url| self.0.get(url))
+                .is_some_and(|(known, _)| row.column(1) == Ok(*known))
+        };
+        Ok(rows.len() == self.0.len() && rows.iter().all(is_known))
+    }
+
     pub async fn announce(&mut self, database: &Database, me: &str, subscriptions: &[String]) -> Result<Vec<Peer>> {
         let list = format!(
             "SELECT url, version, CASE WHEN version <> ALL($2) THEN subscriptions END FROM {{schema}}.servers

@@ -6,6 +6,7 @@ every_back_end_that_routes!(crate::rig::POSTGRES);
 mod capabilities;
 mod connecting;
 mod failover;
+mod leases;
 mod migrations;
 mod servers;
 mod setup;
