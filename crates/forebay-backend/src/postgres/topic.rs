@@ -160,12 +160,7 @@ impl Topic for PostgresTopic {
     }
 
     async fn create_subscription(&self, spec: FeedSpec) -> Result<()> {
-        if record::exists(&self.shared.database, &self.log.name, &spec.subscription).await? {
-            return Ok(());
-        }
-        let transaction = self.shared.database.begin().await?;
-        feed::positioner(&transaction, &self.log, HeadLock::Position).await?.create(&spec).await?;
-        transaction.commit().await
+        self.groups.create(&self.shared.database, &self.log, spec).await
     }
 
     async fn delete_subscription(&self, spec: FeedSpec) -> Result<()> {

@@ -39,7 +39,7 @@ struct LeftBehind {
 
 impl Positioner<'_> {
     /// Locks the feed, creating it if it is new.
-    pub async fn create(&self, spec: &FeedSpec) -> Result<FeedRecord> {
+    async fn create(&self, spec: &FeedSpec) -> Result<FeedRecord> {
         let Reader { log, head, .. } = self.reader;
         let cursor = if spec.start == Start::Latest { head.end } else { head.first };
         FeedRecord::create(self.transaction, &log.name, &spec.subscription, cursor).await

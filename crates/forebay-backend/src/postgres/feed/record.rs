@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::shelf::{self, Least};
 use crate::error::damaged;
-use crate::postgres::database::{Columns, Sql, Transaction, signed};
+use crate::postgres::database::{Columns, Sql, Transaction, each, signed};
 use crate::postgres::log::head::StoredPosition;
 use crate::postgres::log::{Head, unique_number};
 use crate::{Error, Result};
@@ -108,12 +108,7 @@ impl FeedRecord {
         subscription: &str,
         cursor: LogPosition,
     ) -> Result<Self> {
-        let (id, shelf_id, state) = (unique_number(), unique_number(), FeedState::new(cursor));
-        let new = Self { id, shelf_id, origin: cursor.seq, state, ..Self::default() };
-        let insert =
-            "INSERT INTO {schema}.feeds (topic, subscription, attachment, floor, progress) VALUES ($1, $2, 0, $3, $4)
-            ON CONFLICT DO NOTHING";
-        transaction.execute(insert, &[&topic, &subscription, &signed(cursor.seq), &new.progress()?]).await?;
+        insert(transaction, topic, &[(subscription, cursor)]).await?;
         Self::lock(transaction, topic, subscription).await?.ok_or_else(ended)
     }
 
@@ -306,9 +301,18 @@ pub async fn delete_subscription(transaction: &Transaction, subscription: &str) 
     delete(transaction, subscription, None).await
 }
 
-pub async fn exists(sql: &dyn Sql, topic: &str, subscription: &str) -> Result<bool> {
-    let select = "SELECT FROM {schema}.feeds WHERE topic = $1 AND subscription = $2";
-    Ok(sql.execute(select, &[&topic, &subscription]).await? == 1)
+/// Makes those of these feeds that do not exist, each at its cursor. The caller has locked the log's head.
+pub async fn insert(transaction: &Transaction, topic: &str, feeds: &[(&str, LogPosition)]) -> Result<()> {
+    let progress = |&(_, cursor): &(&str, LogPosition)| {
+        let (id, shelf_id, state) = (unique_number(), unique_number(), FeedState::new(cursor));
+        FeedRecord { id, shelf_id, origin: cursor.seq, state, ..FeedRecord::default() }.progress()
+    };
+    let (names, floors) = (each(feeds, |(name, _)| *name), each(feeds, |(_, cursor)| signed(cursor.seq)));
+    let progress = feeds.iter().map(progress).collect::<Result<Vec<_>>>()?;
+    // Every server takes the rows in one order.
+    let insert = "INSERT INTO {schema}.feeds (topic, attachment, subscription, floor, progress)
+        SELECT $1, 0, * FROM unnest($2, $3, $4) ORDER BY 3 ON CONFLICT DO NOTHING";
+    transaction.execute(insert, &[&topic, &names, &floors, &progress]).await.map(drop)
 }
 
 /// Each subscription's unfinished events, as last committed.

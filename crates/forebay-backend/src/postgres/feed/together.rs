@@ -1,20 +1,30 @@
-//! Reading and saving many feeds' rows in one statement: for routed feeds, which come and go with nearly every event,
+//! Making, reading and saving many feeds' rows in one statement: for routed feeds, which come and go with nearly every event,
 //! and for those that are not attached.
 
-use super::record::{FeedRecord, Fence, LOSSES, REPAIRS};
+use std::sync::Arc;
+
+use forebay_core::settings::Start;
+
+use super::record::{self, FeedRecord, Fence, LOSSES, REPAIRS};
 use crate::grouped::{Call, Grouped};
 use crate::postgres::database::{Columns, Database, Sql, each, signed, within_patience};
-use crate::postgres::log::Log;
+use crate::postgres::log::{HeadLock, Log};
 use crate::{FeedSpec, Lease, PassOver, Result, StoredFeed};
 
 /// The calls of one topic's feeds.
 #[derive(Clone, Default)]
 pub struct Groups {
+    creations: Grouped<Create>,
     loads: Grouped<Load>,
     saves: Grouped<Save>,
 }
 
 impl Groups {
+    /// Makes a feed, unless it exists.
+    pub async fn create(&self, database: &Database, log: &Arc<Log>, spec: FeedSpec) -> Result<()> {
+        within_patience(self.creations.call(Create { database: database.clone(), log: log.clone(), spec })).await
+    }
+
     /// Reads a feed without locking it. `None` if there is none, or the lease is no longer the subscription's.
     pub async fn load(&self, database: &Database, topic: &str, spec: &FeedSpec) -> Result<Option<FeedRecord>> {
         let load = Load { database: database.clone(), topic: topic.into(), subscription: spec.subscription.clone() };
@@ -40,6 +50,33 @@ fn under_lease(mut feed: FeedRecord, lease: Option<&dyn Lease>) -> Option<FeedRe
     let epoch = lease.map(|lease| signed(lease.epoch()));
     let is_held = std::mem::replace(&mut feed.fence.epoch, epoch) == epoch;
     lease.is_none_or(|lease| is_held && lease.is_valid()).then_some(feed)
+}
+
+struct Create {
+    database: Database,
+    log: Arc<Log>,
+    spec: FeedSpec,
+}
+
+impl Call for Create {
+    type Output = ();
+
+    async fn run(calls: Vec<Self>) -> Result<Vec<()>> {
+        let Self { database, log, .. } = &calls[0];
+        let stored = load(database, &log.name, &each(&calls, |call| call.spec.subscription.as_str())).await?;
+        let new =
+            Vec::from_iter(calls.iter().zip(stored).filter(|(_, feed)| feed.is_none()).map(|(call, _)| &call.spec));
+        if !new.is_empty() {
+            let transaction = database.begin().await?;
+            let head = log.lock(&transaction, HeadLock::Position).await?.head;
+            let feeds = each(&new, |spec| {
+                (spec.subscription.as_str(), if spec.start == Start::Latest { head.end } else { head.first })
+            });
+            record::insert(&transaction, &log.name, &feeds).await?;
+            transaction.commit().await?;
+        }
+        Ok(vec![(); calls.len()])
+    }
 }
 
 struct Load {

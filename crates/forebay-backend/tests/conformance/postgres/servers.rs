@@ -113,6 +113,7 @@ async fn routed_feeds_attach_without_a_write_and_share_a_commit_that_no_locked_r
     let topic = open(&schema.backend(), "t").await;
     let specs = Vec::from_iter((0..20).map(|index| FeedSpec { is_routed: true, ..feed_spec(&format!("s{index}")) }));
     join_all(specs.iter().map(async |spec| topic.create_subscription(spec.clone()).await.unwrap())).await;
+    assert_eq!(schema.sql.value::<i64>("SELECT count(DISTINCT xmin::text) FROM feeds").await, 1);
     publish(&topic, 0..3).await;
     let lock = schema.session().await;
     lock.run("BEGIN; LOCK feeds IN EXCLUSIVE MODE").await;
