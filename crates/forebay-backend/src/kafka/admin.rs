@@ -9,7 +9,7 @@ use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
 
-use super::client::{REQUEST_TIMEOUT, is_denial, with_retries};
+use super::client::{REQUEST_TIMEOUT, with_retries};
 use super::cluster::{Cluster, QueryClient};
 use super::ffi::{self, Config, TopicMetadata};
 use crate::Result;
@@ -84,15 +84,14 @@ impl Cluster {
         }
     }
 
-    /// `None` if we may not read them.
+    /// `None` if the broker will not show them.
     pub async fn config(self: &Arc<Self>, topic: &str) -> Result<Option<Config>> {
         let (doing, topics) = (format!("read the settings of {topic}"), [topic.to_owned()]);
         self.call(&doing, move |cluster| {
-            let config = with_retries(|timeout| {
-                let answer = ffi::configs(cluster.admin.inner(), &topics, timeout)?.pop();
-                answer.map_or(Err(KafkaError::AdminOp(Code::BadMessage)), |(_, config)| config)
-            });
-            config.map(Some).or_else(|error| if is_denial(&error) { Ok(None) } else { Err(error) })
+            with_retries(|timeout| match ffi::configs(cluster.admin.inner(), &topics, timeout)?.pop() {
+                Some((_, Err(error @ KafkaError::AdminOp(Code::UnknownTopicOrPartition)))) => Err(error),
+                answer => Ok(answer.and_then(|(_, config)| config.ok())),
+            })
         })
         .await
     }

@@ -162,6 +162,11 @@ impl Writer {
     async fn write_each(&self, topic: &str, records: Vec<Outgoing>) -> KafkaResult<Reports> {
         let session = self.session()?;
         let reports = Self::send(session.clone(), topic, records).await;
+        let has_failed = !reports.as_ref().is_ok_and(|reports| reports.iter().all(KafkaResult::is_ok));
+        // The records of a producer that has stopped say only that they were dropped.
+        if has_failed && let Some((code, _)) = session.producer.client().fatal_error() {
+            return Err(KafkaError::MessageProduction(code));
+        }
         let is_denied = |reports: &Reports| reports.iter().any(|report| report.as_ref().is_err_and(is_denial));
         if reports.as_ref().map_or_else(is_denial, is_denied) {
             session.ask_again_soon(topic.into());

@@ -15,7 +15,7 @@ fn copies_wait_for_their_topic_and_nothing_else_does(url: Option<String>, policy
     let target = fails_every_tenth();
     let keys = format!("max_attempts = 1\ndead_letter = {policy:?}\ndead_letter_topic = {dead:?}");
     let far = format!("[backends.far]\nurl = {:?}\n[topics.{dead}]\nbackend = \"far\"\n", cable.url);
-    let tables = far + &target.subscription(&name, &name, &keys) + &subscription(&dead, &dead, "");
+    let tables = far + &target.subscription(&name, &name, &keys) + &subscription(&dead, &dead, "order_by = \"none\"");
     let mut server = Server::start(&(url.map(|url| on_broker(&url)).unwrap_or_default() + &tables));
     until("it to attach", || server.status(&name)["state"] == "active");
     server.publish_numbers(&name, 0..20, 2);

@@ -25,6 +25,8 @@ use crate::{Error, clock};
 const BUFFER_EVENTS_MAX: u64 = 10_000;
 const BUFFER_BYTES_MAX: u64 = 8 * 1024 * 1024;
 const SAVE_ARRIVALS_EVERY: Duration = Duration::from_secs(3);
+/// So that the next owner knows for how long nothing had come.
+const SAVE_SILENCE_EVERY: Duration = Duration::from_secs(60);
 const UNREADABLE_AFTER: Duration = Duration::from_secs(10);
 const REST_AFTER_DAMAGE: Duration = Duration::from_secs(60);
 
@@ -215,14 +217,18 @@ impl FetchBuffer {
         self.arrivals.forget_before(commits);
     }
 
-    fn has_new_arrivals(&self) -> bool {
-        self.arrivals.last_ends() != self.arrivals_taken.1
+    /// `at_once` is for those of records that have come since the journal last had them.
+    fn are_arrivals_due(&self, at_once: bool) -> bool {
+        let (taken_at, ends) = &self.arrivals_taken;
+        match self.arrivals.last_ends() == ends {
+            true => taken_at.elapsed() > SAVE_SILENCE_EVERY,
+            false => at_once || taken_at.elapsed() > SAVE_ARRIVALS_EVERY,
+        }
     }
 
-    /// For the journal, if records have come since it last had them: always if `is_due`, and else now and then.
-    pub fn take_arrivals(&mut self, is_due: bool) -> Option<Arrivals> {
-        let is_due = is_due || self.arrivals_taken.0.elapsed() > SAVE_ARRIVALS_EVERY;
-        (is_due && self.has_new_arrivals()).then(|| {
+    /// For the journal, if they are due.
+    pub fn take_arrivals(&mut self, at_once: bool) -> Option<Arrivals> {
+        self.are_arrivals_due(at_once).then(|| {
             self.arrivals_taken = (Instant::now(), self.arrivals.last_ends().into());
             self.arrivals.clone()
         })
@@ -231,8 +237,7 @@ impl FetchBuffer {
     /// Asks for a settlement if the journal is behind, and reports a partition that the consumer gets nothing from.
     pub fn tick(&mut self) {
         self.observe(self.log.last_info().as_deref());
-        let arrivals_are_due = self.has_new_arrivals() && self.arrivals_taken.0.elapsed() > SAVE_ARRIVALS_EVERY;
-        self.revision += u64::from(arrivals_are_due || !self.empty.offsets.is_empty());
+        self.revision += u64::from(self.are_arrivals_due(false) || !self.empty.offsets.is_empty());
         let (now, has_room) = (clock::now(), self.has_room());
         for (number, partition) in (0..).zip(&mut self.partitions) {
             let is_awaited = has_room && partition.unfetched() > 0 && partition.end > partition.empty_before;
@@ -305,7 +310,8 @@ impl FetchBuffer {
     /// an unfinished one is not among those, if they are spread as the backlog is.
     fn room(&self) -> Option<u32> {
         let kept = self.config.retention_bytes? / (self.log.estimated_bytes(1) + self.framing_bytes).max(1);
-        let spans = || self.partitions.iter().map(|it| (it.uncommitted_end - it.committed).max(0).unsigned_abs());
+        let spans =
+            || self.partitions.iter().map(|it| (it.uncommitted_end.max(it.next) - it.committed).max(0).unsigned_abs());
         let longest = spans().max().filter(|longest| *longest > 0)?;
         let room = kept.saturating_sub(longest).saturating_mul(spans().sum()) / longest;
         Some(u32::try_from(room).unwrap_or(u32::MAX))

@@ -119,14 +119,20 @@ async fn each_right_that_is_missing_on_the_owners_is_named_and_works_once_it_is_
     let rig = Rig::new(&KAFKA).await;
     own(&*rig.backend, &rig.subscription("first"), "http://127.0.0.1:1").await;
     let guest = rig.connect(&variable("KAFKA_SASL_URL"), &kafka_user("guest"));
-    for (doing, right) in [("describe", "Describe"), ("write to", "Write"), ("read", "Read")] {
-        let words = format!("{doing} forebay.owners: TopicAuthorizationFailed");
-        until(&words, async || {
+    let steps = [
+        ("describe forebay.owners: TopicAuthorizationFailed", "forebay.owners", "Describe"),
+        // Only who may write to some topic gets a producer's id.
+        ("write to forebay.owners: ClusterAuthorizationFailed", &rig.name, "Write"),
+        ("write to forebay.owners: TopicAuthorizationFailed", "forebay.owners", "Write"),
+        ("read forebay.owners: TopicAuthorizationFailed", "forebay.owners", "Read"),
+    ];
+    for (words, topic, right) in steps {
+        until(words, async || {
             let refusal = guest.coordinator().unwrap().claim(&rig.name, "http://127.0.0.1:1").await.err().unwrap();
-            refusal.to_string().contains(&words).then_some(())
+            refusal.to_string().contains(words).then_some(())
         })
         .await;
-        change_acl(["allow", "guest", "topic", "forebay.owners", right]).await;
+        change_acl(["allow", "guest", "topic", topic, right]).await;
     }
     own(&*guest, &rig.name, "http://127.0.0.1:1").await;
 }

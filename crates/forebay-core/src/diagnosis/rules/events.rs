@@ -115,7 +115,9 @@ fn dead_letters_waiting(evidence: &SubscriptionEvidence, finding: FindingState) 
 fn events_discarded(evidence: &SubscriptionEvidence, finding: FindingState) -> Verdict {
     let (timing, retry) = (evidence.timing, &evidence.settings.retry);
     let recent = evidence.stats.signs.discarded.filter(|(_, at)| timing.now.since(*at) < timing.horizon());
-    let Some((events, at)) = recent else { return Clear };
+    // Those whose copies wait have not been dropped yet.
+    let are_waiting = evidence.stats.feeds.iter().any(|feed| feed.letter_failure.is_some());
+    let Some((events, at)) = recent.filter(|_| !are_waiting) else { return Clear };
     finding.raise(|| {
         let what = format!(
             "It has dropped {} after the last attempt, the last {}.",
