@@ -122,7 +122,7 @@ async fn each_right_that_is_missing_on_the_owners_is_named_and_works_once_it_is_
     let steps = [
         ("describe forebay.owners: TopicAuthorizationFailed", "forebay.owners", "Describe"),
         // Only who may write to some topic gets a producer's id.
-        ("write to forebay.owners: ClusterAuthorizationFailed", &rig.name, "Write"),
+        ("write to forebay.owners: ClusterAuthorizationFailed", rig.name.as_str(), "Write"),
         ("write to forebay.owners: TopicAuthorizationFailed", "forebay.owners", "Write"),
         ("read forebay.owners: TopicAuthorizationFailed", "forebay.owners", "Read"),
     ];
