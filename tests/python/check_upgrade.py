@@ -6,6 +6,7 @@ import uuid
 from contextlib import closing
 from pathlib import Path
 
+import pika
 import pytest
 import redis
 
@@ -146,6 +147,24 @@ def test_backlog_ids_attempts_letters_pauses_and_ledger_are_kept(server, broker,
     assert ids_of(everything) == ids
     settle(server, paused, "ack", everything.values())
     server.settles(paused, received=45, acked=45, exact=True)
+
+
+@pytest.mark.parametrize("is_queue", [True, False], ids=["queue", "exchange"])
+def test_rabbitmq_keeps_the_ids_and_attempts_of_messages_that_have_no_id(server, name, is_queue):
+    server.binary = OLD_BINARY
+    server.start(on("rabbitmq"), toml_table(f"topics.{name}", queue=is_queue), subscription(name, name))
+    await_state(server, name, "active")
+    with pika.BlockingConnection(pika.URLParameters(os.environ["AMQP_URL"])) as connection:
+        channel = connection.channel()
+        channel.confirm_delivery()
+        for number in range(5):
+            channel.basic_publish(*(("", name) if is_queue else (name, "")), f'{{"n": {number}}}'.encode())
+    first = take(server, name, 5)
+    settle(server, name, "nack", [first[2]], delay="2s")
+    for _ in range(2):
+        upgrade(server)
+        again = take(server, name, 5)
+        assert (ids_of(again), again[2]["attempt"]) == (ids_of(first), 2)
 
 
 def test_redis_keeps_idempotency_keys_and_the_ids_of_other_producers_entries(server, name):
