@@ -1,6 +1,6 @@
 //! Holding many events unacknowledged, and getting them back in order.
 
-use forebay_backend::Error;
+use forebay_backend::{Error, FeedSpec};
 use forebay_core::feed::Request;
 use forebay_core::settings::Start;
 use futures_util::future::join_all;
@@ -29,7 +29,11 @@ async fn unfinished_events_do_not_stall_those_behind_them_and_come_back_in_order
 async fn events_held_on_several_channels_are_finished_and_come_back_in_order() {
     const COUNT: u64 = 34_000;
     let (rig, _) = start().await;
-    let (topic, mut reader, _) = rig.filled(0).await;
+    let topic = rig.topic().await;
+    // On a busy machine, a debug build reads this many so slowly that a lease behind them would lapse.
+    let spec = FeedSpec { lease: None, ..rig.feed_spec("a", Start::Earliest).await };
+    let attach = async || Reader::new(topic.attach(spec.clone()).await.unwrap());
+    let mut reader = attach().await;
     for first in (0..COUNT).step_by(1000) {
         publish(&topic, first..first + 1000).await;
     }
@@ -38,7 +42,7 @@ async fn events_held_on_several_channels_are_finished_and_come_back_in_order() {
     held.retain(|held| is_finished(&number(&held.event)));
     reader.ack(&held).await;
     drop(reader);
-    rig.reader(&topic, "a").await.expect((0..COUNT).filter(|number| !is_finished(number))).await;
+    attach().await.expect((0..COUNT).filter(|number| !is_finished(number))).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
