@@ -27,13 +27,13 @@ impl Ages {
         }
         self.0.retain(|(count, _)| *count > finished);
         if self.0.len() > MARKS_MAX {
-            // Without a mark its messages have the next one's time, which is the smallest error relative to their age.
+            // Without a mark, all since the one before it have the next one's time. That must be little beside their age.
             let error = |index: usize| {
-                let (at, next) = (self.0[index].1, self.0[index + 1].1);
+                let (at, next) = (self.0[index - 1].1, self.0[index + 1].1);
                 next.since(at).as_secs_f64() / now.since(at).as_secs_f64().max(1e-6)
             };
-            let closest = (0..MARKS_MAX).min_by(|a, b| error(*a).total_cmp(&error(*b)));
-            self.0.remove(closest.unwrap_or(0));
+            let closest = (1..MARKS_MAX).min_by(|a, b| error(*a).total_cmp(&error(*b)));
+            self.0.remove(closest.unwrap_or(1));
         }
     }
 
