@@ -27,7 +27,7 @@ impl Ages {
         }
         self.0.retain(|(count, _)| *count > finished);
         if self.0.len() > MARKS_MAX {
-            // Without a mark, all since the one before it have the next one's time. That must be little beside their age.
+            // Without a mark, all since the one before it get the next time. Choose where that errs least by age.
             let error = |index: usize| {
                 let (at, next) = (self.0[index - 1].1, self.0[index + 1].1);
                 next.since(at).as_secs_f64() / now.since(at).as_secs_f64().max(1e-6)
