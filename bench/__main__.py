@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from . import brokers, bunny, history, isolation, lab, latency, postgres, repair, scale, speed
+from . import brokers, bunny, customers, history, isolation, lab, latency, postgres, repair, scale, speed
 from .rig import Figure, Rig
 
 Group = Callable[[Rig], Iterator[Figure]]
@@ -23,6 +23,7 @@ GROUPS: dict[str, tuple[Group, bool]] = {
     "backlog": (scale.backlog, False),
     "subscriptions": (scale.subscriptions, False),
     "definitions": (scale.definitions, False),
+    "customers": (customers.embedded, False),
     "growth": (scale.growth, False),
     "trim": (scale.trim, False),
     "isolation": (isolation.isolation, False),
@@ -35,6 +36,7 @@ GROUPS: dict[str, tuple[Group, bool]] = {
     "postgres-open-transaction": (postgres.open_transaction, False),
     "postgres-memory": (postgres.memory, False),
     "postgres-size": (postgres.size, False),
+    "postgres-customers": (customers.postgres, False),
 }
 
 
@@ -59,7 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}; by default all")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--scale", type=float, default=1, help="multiplies the postgres groups' sizes and durations")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the postgres and customers groups' sizes")
     parser.add_argument("--binaries", type=Path, default=Path("target/release"), help="where the release build is")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.groups if name not in GROUPS]:

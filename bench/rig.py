@@ -59,7 +59,7 @@ def batch_of(count: int, keys: range | None = None, body: bytes = BODY, extra: s
 class Forebay:
     def __init__(self, rig: "Rig", config: str, flags: tuple[str, ...]) -> None:
         self.rig, self.port, self.flags = rig, free_port(), flags
-        self.url = f"http://{HOST}:{self.port}"
+        self.url, self.called_at = f"http://{HOST}:{self.port}", time.monotonic()
         self.folder = rig.folder / f"forebay-{self.port}"
         self.folder.mkdir()
         (self.folder / "forebay.toml").write_text(config)
@@ -75,6 +75,10 @@ class Forebay:
         self.process.wait()
 
     def call(self, method: str, path: str, body: bytes = b"") -> bytes:
+        # The server closes a connection that has been idle for a minute.
+        if time.monotonic() - self.called_at > 30:
+            self.connection.close()
+        self.called_at = time.monotonic()
         self.connection.request(method, path, body)
         response = self.connection.getresponse()
         answer = response.read()

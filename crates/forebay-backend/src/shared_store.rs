@@ -71,6 +71,11 @@ pub trait SharedCatalog: CatalogStore {
     async fn commit(&self, last: Revision, writes: Writes) -> Result<Option<Revision>>;
 
     async fn records_of(&self, kind: &str) -> Result<Vec<Record>>;
+
+    /// It may give others of the kind too.
+    async fn records_named(&self, kind: &str, _names: &[String]) -> Result<Vec<Record>> {
+        self.records_of(kind).await
+    }
 }
 
 /// From each record's kind, name, and value unless it is deleted.

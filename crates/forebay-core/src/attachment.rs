@@ -47,7 +47,8 @@ pub enum Hold {
 }
 
 impl Hold {
-    fn stops_delivery(&self) -> bool {
+    /// Any other detaches feeds.
+    pub fn stops_delivery(&self) -> bool {
         matches!(self, Self::Draining | Self::HandingOver(_))
     }
 
@@ -355,6 +356,16 @@ impl<D: Driver> Attachments<D> {
     /// Why the feed last failed, unless it has attached since.
     pub fn failure(&self, id: FeedId) -> Option<&D::Error> {
         self.feeds[id].failure.as_ref()
+    }
+
+    /// Whether the driver could drop every feed and lose nothing, and no one is waiting for that.
+    pub fn is_quiet(&self) -> bool {
+        let is_quiet = |feed: &Attachment<D>| match feed.stage {
+            Stage::Idle(_) => !feed.must_detach() && feed.request.is_none() && feed.operations.is_empty(),
+            Stage::Detached { .. } => !feed.is_wanted,
+            Stage::Attaching | Stage::Busy { .. } | Stage::Detaching => false,
+        };
+        self.holds.iter().all(Hold::stops_delivery) && self.feeds.iter().all(is_quiet)
     }
 
     /// Whether each feed, or each on a local back end, is as it should be or has tried and failed.

@@ -199,7 +199,7 @@ fn connection_cause_shown_by(why: &str) -> Option<Cause> {
 
 /// A count for each cause.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct CauseCounts([u64; Cause::ALL.len()]);
+pub struct CauseCounts(pub(crate) [u64; Cause::ALL.len()]);
 
 impl CauseCounts {
     pub fn count(&mut self, cause: Cause) {

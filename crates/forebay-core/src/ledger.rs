@@ -139,6 +139,11 @@ impl Ledger {
         Self { received, acked, filtered, skipped, discarded, lost, dead, pending, delayed, lag, exact }
     }
 
+    pub(crate) fn tally(&self) -> Tally {
+        let Self { acked, filtered, skipped, discarded, lost, dead, .. } = *self;
+        Tally { acked, filtered, skipped, discarded, lost, dead }
+    }
+
     pub fn backlog(&self) -> u64 {
         self.pending + self.delayed + self.lag
     }
@@ -183,6 +188,12 @@ pub struct Loss {
 /// One topic's losses, oldest first, in bounded space: records merge, so their counts always sum to `lost`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Losses(Vec<Loss>);
+
+impl From<Vec<Loss>> for Losses {
+    fn from(records: Vec<Loss>) -> Self {
+        Self(records)
+    }
+}
 
 impl Losses {
     pub const RECORDS_MAX: usize = 32;

@@ -30,6 +30,7 @@ pub mod ownership;
 pub mod recent_mean;
 pub mod repair;
 pub mod retry;
+pub mod routing;
 pub mod sequencing;
 pub mod settings;
 pub mod signs;

@@ -62,7 +62,11 @@ pub fn is_slip(one: &str, other: &str) -> bool {
 
 /// Says that there is no such topic or subscription, with a guess at which was meant.
 pub fn not_found<'a>(noun: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    let hint = nearest(name, known).map(|twin| format!("; did you mean {twin}?")).unwrap_or_default();
+    // Anyone can ask for a wrong name, and each guess takes about a microsecond.
+    const GUESSES_MAX: usize = 2000;
+    let hint = nearest(name, known.into_iter().take(GUESSES_MAX))
+        .map(|twin| format!("; did you mean {twin}?"))
+        .unwrap_or_default();
     format!("there is no {noun} named {name}{hint}")
 }
 

@@ -83,6 +83,67 @@ pub struct Counters {
     pub delivery_time: Histogram,
 }
 
+/// [`Counters`] in a few dozen bytes, without `commit_time`.
+#[derive(Debug, Default)]
+pub(crate) struct PackedCounters(Box<[u8]>);
+
+impl Counters {
+    /// Passes each total through `change`, in a fixed order.
+    fn change_totals(&mut self, mut change: impl FnMut(u64) -> u64) {
+        let Self {
+            deliveries,
+            full_deliveries,
+            tries,
+            failed_tries,
+            failures,
+            filter_errors,
+            breaker_openings,
+            commit_time: _,
+            busy,
+            delivery_time,
+        } = self;
+        let counts = [deliveries, full_deliveries, tries, failed_tries, filter_errors, breaker_openings].into_iter();
+        counts.chain(&mut failures.0).chain(&mut delivery_time.buckets).for_each(|count| *count = change(*count));
+        for time in [busy, &mut delivery_time.sum] {
+            *time = Duration::from_nanos(change(u64::try_from(time.as_nanos()).unwrap_or(u64::MAX)));
+        }
+    }
+
+    pub(crate) fn pack(&self) -> PackedCounters {
+        let mut bytes = Vec::with_capacity(64);
+        self.clone().change_totals(|total| leb128::write::unsigned(&mut bytes, total).map_or(0, |_| total));
+        PackedCounters(bytes.as_slice().into())
+    }
+}
+
+impl PackedCounters {
+    pub fn unpack(&self) -> Counters {
+        let (mut counters, mut bytes) = (Counters::default(), &*self.0);
+        if !bytes.is_empty() {
+            counters.change_totals(|_| leb128::read::unsigned(&mut bytes).unwrap_or_default());
+        }
+        counters
+    }
+}
+
+/// The little that is asked of every subscription at once.
+#[derive(Clone, Copy, Debug)]
+pub struct Summary {
+    pub state: State,
+    pub ledger: Ledger,
+    pub oldest_due: Option<Timestamp>,
+    pub tries: u64,
+    pub failed_tries: u64,
+}
+
+impl Stats {
+    pub fn summary(&self) -> Summary {
+        let oldest_due = self.feeds.iter().filter_map(|feed| feed.oldest_due).min();
+        let Counters { tries, failed_tries, .. } = self.counters;
+        Summary { state: self.state, ledger: self.ledger, oldest_due, tries, failed_tries }
+    }
+}
+
 /// A key, or other ordering value, with events waiting in it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct KeyDepth {

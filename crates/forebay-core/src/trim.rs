@@ -29,10 +29,12 @@ pub fn event_cap<'a>(
     max_events: Option<u64>,
     subscriptions: impl IntoIterator<Item = &'a SubscriptionSettings>,
 ) -> Option<u64> {
-    max_events.or_else(|| {
-        let histories: Option<Vec<u64>> = subscriptions.into_iter().map(|settings| settings.history).collect();
-        histories?.into_iter().max()
-    })
+    max_events.or_else(|| history_cap(subscriptions.into_iter().map(|settings| settings.history)))
+}
+
+/// The largest `history`, if each is set.
+pub(crate) fn history_cap(histories: impl IntoIterator<Item = Option<u64>>) -> Option<u64> {
+    histories.into_iter().collect::<Option<Vec<u64>>>()?.into_iter().max()
 }
 
 #[cfg(test)]

@@ -24,6 +24,8 @@ use crate::subscription::Subscriptions;
 /// Surveys must go on while the store is silent. What is cut short is repeated.
 const STORE_WAIT: Duration = Duration::from_secs(2);
 const SWEEP_GAP: Duration = Duration::from_secs(5);
+/// A sweep reads every record, so with thousands it comes less often.
+const SWEEP_GAP_PER_RECORD: Duration = Duration::from_millis(10);
 const EXPIRED_PER_SWEEP: usize = 10;
 
 pub(crate) struct Announcer {
@@ -75,7 +77,9 @@ impl Announcer {
     }
 
     async fn publish(&self, changes: &VecDeque<FindingChange>) -> Result<()> {
-        let (mut stored, mut changed, mut events) = (self.stored().await?, BTreeSet::new(), Vec::new());
+        let names = Vec::from_iter(changes.iter().map(|change| Announced::name_of(&change.finding)));
+        let mut stored = Announced::among(&self.store.records_named(Announced::KIND, &names).await?)?;
+        let (mut changed, mut events) = (BTreeSet::new(), Vec::new());
         for change in changes {
             let name = Announced::name_of(&change.finding);
             let last = stored.get(&name);
@@ -98,6 +102,7 @@ impl Announcer {
     /// time to raise it too and has not. Gives a raise for each that another server has cleared, and this one still has.
     async fn sweep(&mut self, raised: Vec<Finding>) -> Result<Vec<FindingChange>> {
         let (stored, config) = (self.stored().await?, self.config.get());
+        self.sweep_at += SWEEP_GAP_PER_RECORD.saturating_mul(stored.len() as u32);
         let now = clock::now();
         let was_cleared_by_another = |finding: &&Finding| {
             let last = stored.get(&Announced::name_of(finding)).filter(|last| last.by != *self.me);

@@ -38,6 +38,7 @@ mod repair;
 mod sequencer;
 
 mod announce;
+mod saved_findings;
 
 mod subscription;
 
@@ -74,7 +75,7 @@ mod types;
 #[doc(hidden)]
 pub mod wire;
 
-pub use api::Forebay;
+pub use api::{Forebay, SubscriptionPage, SubscriptionQuery};
 pub use bytes::Bytes;
 pub use compact_str::CompactString;
 pub use error::{Error, Result};
@@ -84,7 +85,9 @@ pub use forebay_backend::{Browse, Page};
 pub use forebay_core::capability::BackendKind;
 pub use forebay_core::catalog::{Difference, Effect};
 pub use forebay_core::cause::Cause;
-pub use forebay_core::diagnosis::{Finding, FindingRef, Severity, SubjectKind, SubscriptionStatus, TopicStatus};
+pub use forebay_core::diagnosis::{
+    Finding, FindingRef, Severity, SubjectKind, SubscriptionStatus, TopicStatus, Unmonitored,
+};
 pub use forebay_core::event::{Attributes, Event, EventId, NewEvent, Published};
 pub use forebay_core::feed::SeekTo;
 pub use forebay_core::history::{

@@ -18,13 +18,12 @@ use crate::config::LiveConfig;
 use crate::error::Result;
 use crate::history::History;
 use crate::publish::Publisher;
-use crate::records::Stored;
-use crate::subscription::{Message, Subscriptions};
+use crate::saved_findings::{self, UnsavedFindings};
+use crate::subscription::{Message, Scheduler, Subscription, Subscriptions};
 use crate::topic::Topics;
 
 /// While the store cannot take them, the newest this many changes wait to be published.
 const UNPUBLISHED_MAX: usize = 10_000;
-const RECORD_NAME: &str = "raised";
 
 /// Reads what the other parts publish about themselves, and waits for none of them.
 pub(crate) struct Surveyor {
@@ -32,6 +31,7 @@ pub(crate) struct Surveyor {
     pub backends: Backends,
     pub topics: Topics,
     pub subscriptions: Subscriptions,
+    pub scheduler: Arc<Scheduler>,
     /// For the room on its disk.
     pub data_dir: Arc<Store>,
     pub history: History,
@@ -40,9 +40,10 @@ pub(crate) struct Surveyor {
 
 impl Surveyor {
     /// Takes up the findings that an earlier run had raised.
-    pub fn restore(&self, records: &[Record]) -> Result<()> {
-        self.monitor().restore(Vec::<Finding>::among(records)?.remove(RECORD_NAME).unwrap_or_default());
-        Ok(())
+    pub fn restore(&self, records: &[Record]) -> Result<UnsavedFindings> {
+        let (findings, unsaved) = saved_findings::load(records)?;
+        self.monitor().restore(findings);
+        Ok(unsaved)
     }
 
     /// The monitor, told of any step of the clock.
@@ -52,28 +53,38 @@ impl Surveyor {
         monitor
     }
 
-    pub fn survey(&self, now: Timestamp) -> Survey {
-        let owned =
-            self.subscriptions.all().into_iter().filter(|subscription| subscription.owner_elsewhere().is_none());
-        Survey {
+    /// With the routed subscriptions whose turn it is.
+    fn survey(&self, now: Timestamp) -> (Survey, Vec<Arc<Subscription>>) {
+        let mut always = self.scheduler.awake();
+        always.retain(|subscription| subscription.is_always_surveyed(now) && subscription.owner_elsewhere().is_none());
+        let (mut in_turn, gone) = self.scheduler.next_survey();
+        in_turn.retain(|subscription| subscription.begin_survey());
+        let refusals = self.topics.refusals().lock().views();
+        let called = refusals.iter().filter_map(|refusal| self.subscriptions.find(&refusal.subject));
+        let survey = Survey {
             engine: self.config.get().engine.clone(),
-            subscriptions: owned.map(|subscription| subscription.view(now)).collect(),
+            subscriptions: always.iter().chain(&in_turn).map(|subscription| subscription.view(now)).collect(),
+            gone,
             topics: self.topics.views(),
             backends: self.backends.views(),
             disk: self.data_dir.disk(),
             draining: self.subscriptions.is_left_drained(),
-            refusals: self.topics.refusals().lock().views(),
+            unmonitored_refused: called
+                .filter(|it| !it.entry().definition.is_monitored)
+                .map(|it| it.name.clone())
+                .collect(),
+            refusals,
             unshared: self.unshared(),
-        }
+        };
+        (survey, in_turn)
     }
 
     fn unshared(&self) -> Vec<UnsharedView> {
         let config = self.config.get();
         let view = |backend: &String| {
             let other_servers = Some(self.backends.other_servers(backend).len()).filter(|count| *count > 0)?;
-            let all = self.subscriptions.all().into_iter().map(|subscription| subscription.config());
-            let made = all.filter(|it| it.definition.defined_by == DefinedBy::Api);
-            let here = made.filter(|it| it.shared_backends().any(|used| **used == **backend));
+            let all = self.subscriptions.all().into_iter();
+            let here = all.filter(|it| it.entry().definition.defined_by == DefinedBy::Api && it.shares(backend));
             Some(UnsharedView {
                 backend: backend.clone(),
                 other_servers,
@@ -88,13 +99,21 @@ impl Surveyor {
         publisher: Publisher,
         store: Arc<dyn CatalogStore>,
         mut shared: Option<Announcer>,
+        mut unsaved: UnsavedFindings,
     ) {
+        let inherited =
+            Vec::from_iter(self.monitor().raised().filter_map(|finding| self.subscriptions.subject_of(finding)));
+        inherited.into_iter().for_each(|subscription| subscription.survey_soon());
         let mut unpublished = VecDeque::new();
         loop {
             self.pass_on_topic_facts();
             let now = clock::steady();
-            let survey = self.survey(now);
+            let (survey, in_turn) = self.survey(now);
             let mut changes = self.observe(now, &survey);
+            for subscription in in_turn {
+                let attention = self.monitor.lock().attention(&subscription.name);
+                subscription.end_survey(attention);
+            }
             let interval = Monitor::interval(&survey.engine);
             drop(survey);
             // Whoever reads the log or the findings topic may not be one who may read the events.
@@ -107,10 +126,10 @@ impl Surveyor {
             } else if !unpublished.is_empty()
                 && publisher.publish_own(FINDINGS_TOPIC, events(&unpublished)).await.is_ok()
             {
-                unpublished.clear();
-                let raised = self.monitor().findings();
+                unpublished.drain(..).for_each(|change| unsaved.note(&change.finding));
+                let raised = self.monitor().findings_where(|finding| unsaved.shares_record_with(finding));
                 // The events are out. If this fails, a restart only raises some of them once more.
-                let _ = raised.save(&*store, RECORD_NAME).await;
+                let _ = unsaved.save(&*store, raised).await;
             }
             tokio::time::sleep(interval).await;
         }
@@ -155,6 +174,7 @@ fn log(FindingChange { finding, active }: &FindingChange) {
     let (code, subject) = (&finding.code, &finding.subject);
     match (active, finding.severity) {
         (false, _) => tracing::info!(code, subject, "cleared"),
+        (true, _) if !finding.monitored => tracing::info!(code, subject, "{}", finding.what),
         (true, Severity::Info) => tracing::info!(code, subject, "{} {}", finding.what, finding.fix),
         (true, _) => tracing::warn!(code, subject, "{} {}", finding.what, finding.fix),
     }

@@ -152,9 +152,8 @@ impl Task {
                     Some(Command::Add(subscription)) => {
                         // The others learn at once that this server has something to offer.
                         announce_at = announce_at.map(|at| if subscriptions.is_empty() { started } else { at });
-                        let config = subscription.config();
-                        ownership.link(&subscription.name, &self.name, config.shared_backends());
-                        ownership.add(now(), &subscription.name, !config.definition.is_orphan());
+                        ownership.link(&subscription.name, &self.name, &subscription.shared_backends());
+                        ownership.add(now(), &subscription.name, !subscription.entry().definition.is_orphan());
                         ownership.set_blocks_publishers(&subscription.name, subscription.blocking_bound().is_some());
                         removals.remove(&subscription.name);
                         subscriptions.insert(subscription.name.clone(), subscription);

@@ -27,12 +27,21 @@ pub(crate) trait Stored: Serialize + DeserializeOwned {
 
     /// Those of this kind, by name.
     fn among(records: &[Record]) -> Result<BTreeMap<String, Self>> {
-        let read = |record: &Record| {
-            let damaged =
-                |error| Error::Store(format!("the stored {} {} is damaged: {error}", record.kind, record.name));
-            Ok((record.name.clone(), serde_json::from_str(&record.value).map_err(damaged)?))
-        };
-        records.iter().filter(|record| record.kind == Self::KIND).map(read).collect()
+        records.iter().filter(|record| record.kind == Self::KIND).map(Self::read).collect()
+    }
+
+    /// As [`Self::among`], letting go of each record as it is read.
+    fn taken_from(records: Vec<Record>) -> Result<BTreeMap<String, Self>> {
+        let mut by_name = BTreeMap::new();
+        for record in records.into_iter().filter(|record| record.kind == Self::KIND) {
+            by_name.extend([Self::read(&record)?]);
+        }
+        Ok(by_name)
+    }
+
+    fn read(record: &Record) -> Result<(String, Self)> {
+        let damaged = |error| Error::Store(format!("the stored {} {} is damaged: {error}", record.kind, record.name));
+        Ok((record.name.clone(), serde_json::from_str(&record.value).map_err(damaged)?))
     }
 }
 
@@ -48,7 +57,6 @@ impl Stored for Control {
     const KIND: &str = "control";
 }
 
-/// The findings that were raised, so that a restart neither raises them twice nor forgets to clear them.
 impl Stored for Vec<Finding> {
     const KIND: &str = "findings";
 }

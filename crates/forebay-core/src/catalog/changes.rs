@@ -1,8 +1,6 @@
 //! What a diff changes in the definitions, as the audit tells it.
 
-use super::{
-    Catalog, Diff, SubscriptionDefinition, SubscriptionEntry, SubscriptionRecord, TopicEntry, TopicRecord, Update,
-};
+use super::{Catalog, Diff, SubscriptionDefinition, SubscriptionUpdate, TopicUpdate};
 use crate::history::SettingsChange;
 use crate::settings::{Resolved, SubscriptionSettings, Table, key, keys};
 
@@ -26,7 +24,7 @@ impl Catalog {
                 return deleted(TOPIC, name, self.topics.get(name).map(|old| written(&old.definition.resolved)));
             }
             Diff::DeleteSubscription(name) => {
-                let old = self.subscriptions.get(name).map(|old| written(&old.definition.resolved));
+                let old = self.subscriptions.get(&**name).map(|old| written(&old.definition.whole().resolved));
                 return deleted(SUBSCRIPTION, name, old);
             }
         };
@@ -34,8 +32,8 @@ impl Catalog {
             Some((name.clone(), self.topic_change(name, update, stated_topic == Some(name))?))
         });
         let subscriptions = updates.subscriptions.iter();
-        let subscriptions =
-            subscriptions.filter_map(|(name, update)| Some((name.clone(), self.subscription_change(name, update)?)));
+        let subscriptions = subscriptions
+            .filter_map(|(name, update)| Some((name.to_string(), self.subscription_change(name, update)?)));
         topics.chain(subscriptions).collect()
     }
 
@@ -48,12 +46,7 @@ impl Catalog {
         SettingsChange::between("server", &shown[0], &shown[1], rewritten.as_slice())
     }
 
-    fn topic_change(
-        &self,
-        name: &str,
-        update: &Update<TopicEntry, TopicRecord>,
-        is_stated: bool,
-    ) -> Option<SettingsChange> {
+    fn topic_change(&self, name: &str, update: &TopicUpdate, is_stated: bool) -> Option<SettingsChange> {
         let (new, record) = (&update.entry.definition, update.entry.record.as_ref()?);
         match (self.existing_topic(name), &update.stored) {
             (Some(old), _) => {
@@ -73,23 +66,23 @@ impl Catalog {
         }
     }
 
-    fn subscription_change(
-        &self,
-        name: &str,
-        update: &Update<SubscriptionEntry, SubscriptionRecord>,
-    ) -> Option<SettingsChange> {
-        let new = &update.entry.definition;
-        match (self.subscriptions.get(name).map(|old| &old.definition), &update.stored) {
-            (Some(old), _) => {
-                SettingsChange::between(SUBSCRIPTION, &old.resolved.shown, &new.resolved.shown, &new_secrets(old, new))
-            }
-            (None, Some(stored)) => {
-                let (old, new) = (stored.settings.as_ref()?, update.entry.record.settings.as_ref()?);
-                (old != new)
-                    .then(|| SettingsChange::between(SUBSCRIPTION, &with_defaults(old), &with_defaults(new), &[]))?
-            }
-            (None, None) => Some(SettingsChange { kind: SUBSCRIPTION, old: None, new: Some(written(&new.resolved)) }),
+    fn subscription_change(&self, name: &str, update: &SubscriptionUpdate) -> Option<SettingsChange> {
+        if let Some(old) = self.subscriptions.get(name) {
+            let (old, new) = (old.definition.whole(), update.entry.definition.whole());
+            return SettingsChange::between(
+                SUBSCRIPTION,
+                &old.resolved.shown,
+                &new.resolved.shown,
+                &new_secrets(&old, &new),
+            );
         }
+        let unsaved = update.unsaved.as_ref()?;
+        let new = unsaved.record.settings.as_ref()?.unpack();
+        let Some(stored) = &unsaved.replaces else {
+            return Some(SettingsChange { kind: SUBSCRIPTION, old: None, new: Some(new) });
+        };
+        let old = stored.settings.as_ref()?.unpack();
+        (old != new).then(|| SettingsChange::between(SUBSCRIPTION, &with_defaults(&old), &with_defaults(&new), &[]))?
     }
 }
 

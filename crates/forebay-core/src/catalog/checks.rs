@@ -1,12 +1,13 @@
 //! Whether planned updates fit with each other and with what is running.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::{Catalog, DefinedBy, Refusal, SubscriptionDefinition, TopicDefinition, Updates};
 use crate::capability::BackendKind;
 use crate::names::check_name;
 use crate::settings::{
-    BackendSettings, Resolved, SettingError, SubscriptionSettings, check_dead_letter_loop, group_conflicts,
+    BackendSettings, Detail, Resolved, SettingError, SubscriptionSettings, check_dead_letter_loop, group_conflicts,
 };
 
 impl Catalog {
@@ -19,29 +20,33 @@ impl Catalog {
         for (name, update) in updates.topics.iter().filter(|(_, update)| update.entry.record.is_some()) {
             self.check_topic_change(name, &update.entry.definition, open_partitions(name))?;
         }
-        for (name, update) in &updates.subscriptions {
-            self.check_group_change(name, update.entry.definition.settings())?;
+        for (name, definition) in unrouted(updates) {
+            self.check_group_change(name, definition.settings())?;
         }
         let concerned = self.concerned_subscriptions(updates);
         self.check_pairings(updates, &concerned)?;
         self.check_loops(updates)?;
         for (orphan, topic) in self.check_groups(updates, concerned)? {
-            updates.subscriptions.entry(orphan).and_modify(|update| update.entry.topics.retain(|read| *read != topic));
+            let entry = updates.subscriptions.get_mut(&*orphan).and_then(|update| Arc::get_mut(&mut update.entry));
+            entry
+                .into_iter()
+                .for_each(|entry| entry.superseded_on = entry.superseded_on.iter().chain([&topic]).cloned().collect());
         }
         self.check_backends(updates)
     }
 
-    fn topic_after<'a>(&'a self, updates: &'a Updates, name: &str) -> Option<&'a TopicDefinition> {
+    pub(super) fn topic_after<'a>(&'a self, updates: &'a Updates, name: &str) -> Option<&'a TopicDefinition> {
         let entry = updates.topics.get(name).map(|update| &update.entry).or_else(|| self.topics.get(name));
         entry.map(|entry| &*entry.definition)
     }
 
-    /// The unchanged subscriptions that the updates could clash with, and then the updated ones.
+    /// The unchanged subscriptions that the updates could clash with, and then the updated ones. A routed one has no
+    /// group, and was paired with its topics when it was planned.
     fn concerned_subscriptions<'a>(&'a self, updates: &'a Updates) -> Vec<(&'a str, &'a SubscriptionDefinition)> {
         // A topic with a group, or with `None` for all its groups.
         let mut groups: BTreeSet<_> = updates.topics.keys().map(|topic| (topic, None)).collect();
-        for (name, update) in &updates.subscriptions {
-            let settings = update.entry.definition.settings();
+        for (name, definition) in unrouted(updates) {
+            let settings = definition.settings();
             for topic in &settings.topics {
                 let is_queue = self.topic_after(updates, topic).is_some_and(|topic| topic.settings().queue);
                 groups.insert((topic, (!is_queue).then(|| settings.group.as_deref().unwrap_or(name))));
@@ -50,9 +55,9 @@ impl Catalog {
         let members = groups.into_iter().filter_map(|(topic, group)| Some(self.subscribers.get(topic)?.naming(group)));
         let unchanged: BTreeSet<_> =
             members.flatten().filter(|name| !updates.subscriptions.contains_key(*name)).collect();
-        let unchanged = unchanged.into_iter().map(|name| (name, &*self.subscriptions[name].definition));
-        let updated = updates.subscriptions.iter().map(|(name, update)| (name.as_str(), &*update.entry.definition));
-        unchanged.chain(updated).collect()
+        let unchanged =
+            unchanged.into_iter().filter_map(|name| Some((name, self.subscriptions[name].definition.unrouted()?)));
+        unchanged.chain(unrouted(updates)).collect()
     }
 
     fn check_pairings(&self, updates: &Updates, concerned: &[(&str, &SubscriptionDefinition)]) -> Result<(), Refusal> {
@@ -71,15 +76,25 @@ impl Catalog {
 
     /// The file's own subscriptions were checked with the file.
     fn check_loops(&self, updates: &Updates) -> Result<(), Refusal> {
-        // A new configuration updates every subscription, so the running ones say nothing of the routes to come.
+        let forwarding = || {
+            updates
+                .subscriptions
+                .values()
+                .map(|update| &update.entry)
+                .filter(|entry| entry.definition.dead_letter_topic.is_some())
+        };
+        // A new configuration updates all of these, so the running ones say nothing of the routes to come.
         let mut next = Self::default();
-        if updates.config.is_some() {
-            next.commit_updates(updates);
+        for entry in forwarding().filter(|_| updates.config.is_some()) {
+            next.index(entry, true);
+            next.subscriptions.insert(entry.definition.name.clone(), entry.clone());
         }
         let others = if updates.config.is_some() { &next } else { self };
-        let definitions = updates.subscriptions.iter().map(|(name, update)| (name, &update.entry.definition));
-        let mut from_api = definitions.filter(|(_, definition)| definition.defined_by == DefinedBy::Api);
-        Ok(from_api.try_for_each(|(name, definition)| others.check_loop(name, &definition.resolved))?)
+        let mut from_api =
+            forwarding().map(|entry| &entry.definition).filter(|definition| definition.defined_by == DefinedBy::Api);
+        Ok(from_api.try_for_each(|definition| {
+            others.check_loop(&definition.name, &definition.unpack(Detail::Written).resolved)
+        })?)
     }
 
     /// Looks only at the subscriptions that this one's dead letters can reach.
@@ -89,12 +104,12 @@ impl Catalog {
         while let Some(topic) = topics.pop() {
             let subscribers = self.subscribers.get(topic).filter(|_| seen.insert(topic));
             for other in subscribers.into_iter().flat_map(|subscribers| &subscribers.forwarding) {
-                let settings = self.subscriptions[other].definition.settings();
-                topics.extend(settings.retry.dead_letter_topic.as_deref());
-                reached.insert(other.as_str(), settings);
+                let definition = &self.subscriptions[other].definition;
+                topics.extend(definition.dead_letter_topic.as_deref());
+                reached.insert(&**other, definition.unpack(Detail::None));
             }
         }
-        check_dead_letter_loop(name, subscription, reached)
+        check_dead_letter_loop(name, subscription, reached.iter().map(|(name, other)| (*name, other.settings())))
     }
 
     /// Refuses two subscriptions on one queue or group. Returns each updated orphan that gives way, with the topic.
@@ -135,9 +150,10 @@ impl Catalog {
 
     /// A group holds the position, the ledger and the dead letters, so another one would leave them behind uncounted.
     fn check_group_change(&self, name: &str, new: &SubscriptionSettings) -> Result<(), SettingError> {
-        let Some(old) = self.subscriptions.get(name).map(|running| running.definition.settings()) else {
+        let Some(old) = self.subscriptions.get(name).and_then(|running| running.definition.unrouted()) else {
             return Ok(());
         };
+        let old = old.settings();
         if old.group != new.group && old.topics.iter().any(|topic| new.topics.contains(topic)) {
             let why = "its backlog is in its present group, so this cannot change while Forebay runs";
             return Err(SettingError::new(&["subscriptions", name, "group"], why));
@@ -183,8 +199,12 @@ impl Catalog {
         check_name(topic)?;
         self.check_topic_allowed(topic)?;
         check_name(subscription)?;
-        let mut resolved = Resolved::clone(&self.subscription(subscription)?.definition.resolved);
+        let mut resolved = Resolved::clone(&self.subscription(subscription)?.definition.whole().resolved);
         resolved.settings.retry.dead_letter_topic = Some(topic.into());
         Ok(self.check_loop(subscription, &resolved)?)
     }
+}
+
+fn unrouted(updates: &Updates) -> impl Iterator<Item = (&str, &SubscriptionDefinition)> {
+    updates.subscriptions.iter().filter_map(|(name, update)| Some((&**name, update.entry.definition.unrouted()?)))
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::Refusal;
+use super::{PackedTable, Refusal};
 use crate::capability::BackendKind;
-use crate::settings::{Config, Resolved, SettingError, SubscriptionSettings, Table, TopicSettings};
+use crate::settings::{Config, Detail, Resolved, SettingError, SubscriptionSettings, Table, TopicSettings};
 
 #[derive(Debug)]
 pub struct TopicDefinition {
@@ -49,10 +49,25 @@ pub struct SubscriptionDefinition {
 
 impl SubscriptionDefinition {
     pub fn new(config: &Config, name: &str, own: Table, defined_by: DefinedBy) -> Result<Self, SettingError> {
+        let definition = Self::resolve(config, name, own, defined_by, Detail::All)?;
+        if definition.settings().retry.dead_letter_topic.is_some() {
+            config.resolve_subscription(name, &definition.own)?;
+        }
+        Ok(definition)
+    }
+
+    /// Does not look where its dead letters go.
+    pub(super) fn resolve(
+        config: &Config,
+        name: &str,
+        own: Table,
+        defined_by: DefinedBy,
+        detail: Detail,
+    ) -> Result<Self, SettingError> {
         // No default may give an orphan a bound or a deadline that it did not have: its backlog is being kept.
         let resolved = match defined_by {
-            DefinedBy::FormerFile => Config::default().resolve_subscription(name, &own)?,
-            DefinedBy::File | DefinedBy::Api => config.resolve_subscription(name, &own)?,
+            DefinedBy::FormerFile => Config::default().resolve_alone(name, &own, detail)?,
+            DefinedBy::File | DefinedBy::Api => config.resolve_alone(name, &own, detail)?,
         };
         Ok(Self { own, defined_by, resolved: Arc::new(resolved) })
     }
@@ -67,13 +82,13 @@ impl SubscriptionDefinition {
 
     /// What is stored of it. Of the file's subscriptions that is only where their backlogs are, so that the file's
     /// secrets stay out of the data directory.
-    pub(super) fn stored_keys(&self) -> Table {
+    pub(super) fn stored_keys(&self, own: &PackedTable) -> PackedTable {
         if self.defined_by == DefinedBy::Api {
-            return self.own.clone();
+            return own.clone();
         }
         let settings = self.settings();
         let group = settings.group.clone().map(|group| ("group".to_owned(), group.into()));
-        [("topics".to_owned(), settings.topics.clone().into())].into_iter().chain(group).collect()
+        PackedTable::new(&[("topics".to_owned(), settings.topics.clone().into())].into_iter().chain(group).collect())
     }
 }
 
@@ -102,6 +117,10 @@ impl Keys {
                 (Some(Value::Object(headers)), Value::Object(changes)) if key == "headers" => {
                     headers.retain(|name, _| !changes.keys().any(|changed| changed.eq_ignore_ascii_case(name)));
                     headers.extend(changes.into_iter().filter(|(_, value)| !value.is_null()));
+                }
+                (Some(Value::Object(labels)), Value::Object(changes)) if key == "labels" => {
+                    labels.extend(changes);
+                    labels.retain(|_, value| !value.is_null());
                 }
                 (_, value) => drop(table.insert(key, value)),
             }

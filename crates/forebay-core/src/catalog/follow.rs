@@ -16,7 +16,7 @@ impl Catalog {
     pub fn compared_with(&self, stored: Records) -> StoredChanges {
         let mut changes = StoredChanges {
             topics: self.topics.keys().map(|name| (name.clone(), None)).collect(),
-            subscriptions: self.subscriptions.keys().map(|name| (name.clone(), None)).collect(),
+            subscriptions: self.subscriptions.keys().map(|name| (name.to_string(), None)).collect(),
         };
         changes.topics.extend(stored.topics.into_iter().map(|(name, record)| (name, Some(record))));
         changes.subscriptions.extend(stored.subscriptions.into_iter().map(|(name, record)| (name, Some(record))));
@@ -35,11 +35,12 @@ impl Catalog {
     pub fn steps_to(&self, stored: StoredChanges) -> Vec<Change> {
         let (mut deletions, mut updates) = (Vec::new(), Vec::new());
         for (name, new) in stored.subscriptions {
-            let old = self.subscriptions.get(&name).map(|entry| &entry.record);
-            if old == new.as_ref() || self.config.subscriptions.contains_key(&name) {
+            let old = self.subscriptions.get(&*name);
+            let is_same = old.map_or(new.is_none(), |old| new.as_ref().is_some_and(|new| old.is_stored_as(new)));
+            if is_same || self.config.subscriptions.contains_key(&name) {
                 continue;
             }
-            if old.is_some_and(|old| new.as_ref().is_none_or(|new| new.created_at != old.created_at)) {
+            if old.is_some_and(|old| new.as_ref().is_none_or(|new| new.created_at != old.record.created_at)) {
                 deletions.push(Change::DeleteSubscription(name.clone()));
             }
             updates.extend(new.map(|record| Change::FollowSubscription(name, Box::new(record))));

@@ -7,6 +7,7 @@ mod changes;
 mod checks;
 mod definition;
 mod follow;
+mod kept;
 mod plan;
 mod preview;
 mod records;
@@ -15,18 +16,20 @@ mod subscribers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use self::definition::{DefinedBy, Keys, SubscriptionDefinition, TopicDefinition, blame_stored};
 pub use self::follow::StoredChanges;
+pub use self::kept::{KeptDefinition, PackedTable};
 pub use self::preview::{Difference, Effect};
 pub use self::records::{Records, SubscriptionRecord, TopicRecord};
 pub use self::risks::Backlog;
-use self::subscribers::Subscribers;
+use self::subscribers::{Counted, Subscribers};
 use crate::capability::Capability;
 use crate::names::{BadName, not_found};
-use crate::settings::{Config, Rotation, SettingError};
+use crate::settings::{Config, Detail, Rotation, SettingError};
 use crate::time::Timestamp;
-use crate::trim::event_cap;
+use crate::trim::history_cap;
 
 #[derive(Clone, Debug)]
 pub enum Change {
@@ -73,26 +76,70 @@ pub struct TopicEntry {
     pub record: Option<TopicRecord>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct SubscriptionEntry {
-    pub definition: Arc<SubscriptionDefinition>,
+    pub definition: KeptDefinition,
+    /// That of a routed one lacks its `settings`, which follow from its definition.
     pub record: SubscriptionRecord,
-    /// The topics that it reads: those it names, less any where it is an orphan whose group another has taken over.
-    pub topics: Vec<String>,
+    /// The topics where it is an orphan whose group another has taken over.
+    superseded_on: Box<[String]>,
 }
 
 impl SubscriptionEntry {
+    pub fn new(definition: KeptDefinition, mut record: SubscriptionRecord) -> Self {
+        record.settings.take_if(|_| definition.route().is_some());
+        Self { definition, record, superseded_on: Box::default() }
+    }
+
+    /// The topics that it reads.
+    pub fn topics(&self) -> impl Iterator<Item = &str> {
+        self.record.topics.iter().filter(|topic| !self.superseded_on.contains(topic)).map(String::as_str)
+    }
+
     pub fn reads(&self, topic: &str) -> bool {
-        self.topics.iter().any(|read| read == topic)
+        self.topics().any(|read| read == topic)
+    }
+
+    /// Its record as the store has it.
+    pub fn stored_record(&self) -> SubscriptionRecord {
+        let written = || PackedTable::new(&changes::written(&self.definition.unpack(Detail::Written).resolved));
+        let settings = self.definition.route().map(|_| written()).or_else(|| self.record.settings.clone());
+        SubscriptionRecord { settings, ..self.record.clone() }
+    }
+
+    fn is_stored_as(&self, record: &SubscriptionRecord) -> bool {
+        let settings = record.settings.clone().filter(|_| self.definition.route().is_none());
+        self.record == SubscriptionRecord { settings, ..record.clone() }
     }
 }
 
-/// A new or changed entry.
+/// A new or changed topic.
 #[derive(Debug)]
-pub struct Update<Entry, Record> {
-    pub entry: Entry,
+pub struct TopicUpdate {
+    pub entry: TopicEntry,
     /// What the store has of it now.
-    pub stored: Option<Record>,
+    pub stored: Option<TopicRecord>,
+}
+
+/// A new or changed subscription.
+#[derive(Debug)]
+pub struct SubscriptionUpdate {
+    pub entry: Arc<SubscriptionEntry>,
+    /// `None` if the store has its record already.
+    pub unsaved: Option<Box<UnsavedRecord>>,
+}
+
+#[derive(Debug)]
+pub struct UnsavedRecord {
+    pub record: SubscriptionRecord,
+    pub replaces: Option<SubscriptionRecord>,
+}
+
+impl SubscriptionUpdate {
+    /// Whether the store has no record of it.
+    pub fn is_new(&self) -> bool {
+        self.unsaved.as_ref().is_some_and(|unsaved| unsaved.replaces.is_none())
+    }
 }
 
 /// What a change comes to.
@@ -106,8 +153,9 @@ pub enum Diff {
 #[derive(Debug, Default)]
 pub struct Updates {
     pub config: Option<Arc<Config>>,
-    pub topics: BTreeMap<String, Update<TopicEntry, TopicRecord>>,
-    pub subscriptions: BTreeMap<String, Update<SubscriptionEntry, SubscriptionRecord>>,
+    pub topics: BTreeMap<String, TopicUpdate>,
+    /// With a new `config` these are all, but for routed ones that it leaves as they are.
+    pub subscriptions: BTreeMap<Arc<str>, SubscriptionUpdate>,
 }
 
 /// What a topic's subscriptions mean for it.
@@ -117,13 +165,16 @@ pub struct TopicUsage {
     pub subscribed_at: Option<Timestamp>,
     /// The topic's `max_events`, or what their `history` makes of it.
     pub event_cap: Option<u64>,
+    /// The least of their `stall_after`, unless it gets dead letters and is at its best when it is empty.
+    pub first_event_within: Option<Duration>,
 }
 
 #[derive(Default)]
 pub struct Catalog {
     config: Arc<Config>,
     topics: BTreeMap<String, TopicEntry>,
-    subscriptions: BTreeMap<String, SubscriptionEntry>,
+    subscriptions: BTreeMap<Arc<str>, Arc<SubscriptionEntry>>,
+    dead_letter_topics: Counted<Box<str>>,
     /// By topic.
     subscribers: BTreeMap<String, Subscribers>,
 }
@@ -148,21 +199,24 @@ impl Catalog {
         self.topics.extend(updates.topics.iter().map(|(name, update)| (name.clone(), update.entry.clone())));
         for (name, update) in &updates.subscriptions {
             self.remove_subscription(name);
-            self.index(name, &update.entry, true);
+            self.index(&update.entry, true);
             self.subscriptions.insert(name.clone(), update.entry.clone());
         }
     }
 
     fn remove_subscription(&mut self, name: &str) {
         if let Some(entry) = self.subscriptions.remove(name) {
-            self.index(name, &entry, false);
+            self.index(&entry, false);
         }
     }
 
-    fn index(&mut self, name: &str, entry: &SubscriptionEntry, is_added: bool) {
+    fn index(&mut self, entry: &SubscriptionEntry, is_added: bool) {
+        if let Some(topic) = &entry.definition.dead_letter_topic {
+            self.dead_letter_topics.update(topic.clone(), is_added);
+        }
         for topic in entry.record.topics.iter().chain(&entry.record.former_topics).collect::<BTreeSet<_>>() {
             let subscribers = self.subscribers.entry(topic.clone()).or_default();
-            subscribers.update(topic, name, entry, is_added);
+            subscribers.update(topic, entry, is_added);
             if subscribers.is_empty() {
                 self.subscribers.remove(topic);
             }
@@ -188,13 +242,16 @@ impl Catalog {
     }
 
     fn subscription(&self, name: &str) -> Result<&SubscriptionEntry, Refusal> {
-        let known = || self.subscriptions.keys().map(String::as_str);
-        self.subscriptions.get(name).ok_or_else(|| Refusal::NotFound(not_found("subscription", name, known())))
+        let known = || self.subscriptions.keys().map(|name| &**name);
+        self.subscriptions
+            .get(name)
+            .map(|entry| &**entry)
+            .ok_or_else(|| Refusal::NotFound(not_found("subscription", name, known())))
     }
 
     /// Those that read the topic, and those that have left it and keep their backlog.
     pub fn subscriptions_with_feed(&self, topic: &str) -> impl Iterator<Item = &str> {
-        self.subscribers.get(topic).into_iter().flat_map(|subscribers| &subscribers.with_feed).map(String::as_str)
+        self.subscribers.get(topic).into_iter().flat_map(|subscribers| &subscribers.with_feed).map(|name| &**name)
     }
 
     pub fn usage(&self, name: &str) -> TopicUsage {
@@ -203,12 +260,14 @@ impl Catalog {
         };
         let subscribers = self.subscribers.get(name);
         // The first has no `history` if any has none, and the last has the largest.
-        let ends = subscribers.into_iter().flat_map(|all| [all.by_history.first(), all.by_history.last()]).flatten();
-        let ends = ends.filter(|_| definition.kind.supports(Capability::History));
-        let settings = ends.map(|(_, name)| self.subscriptions[name].definition.settings());
+        let ends =
+            subscribers.into_iter().flat_map(|all| [all.history.values().next(), all.history.values().next_back()]);
+        let ends = ends.flatten().copied().filter(|_| definition.kind.supports(Capability::History));
+        let stall_after = subscribers.and_then(|all| all.stall_after.values().next()).copied();
         TopicUsage {
-            subscribed_at: subscribers.and_then(|all| all.by_creation.first()).map(|(created_at, _)| *created_at),
-            event_cap: event_cap(definition.settings().max_events, settings),
+            subscribed_at: subscribers.and_then(|all| all.created_at.values().next()).copied(),
+            event_cap: definition.settings().max_events.or_else(|| history_cap(ends)),
+            first_event_within: stall_after.filter(|_| !self.dead_letter_topics.contains(&name.into())),
         }
     }
 }

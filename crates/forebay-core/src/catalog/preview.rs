@@ -94,7 +94,7 @@ impl Catalog {
         // One that has only `topics` shows the same settings as an orphan, and back in the file.
         for (name, _) in updates.subscriptions.iter().filter(|(name, _)| self.orphaning(updates, name).is_some()) {
             let unchanged = SettingsChange { kind: "subscription", old: Some(Table::new()), new: Some(Table::new()) };
-            changes.entry((true, name.clone())).or_insert(unchanged);
+            changes.entry((true, name.to_string())).or_insert(unchanged);
         }
         differences.extend(changes.into_iter().map(|((is_subscription, name), change)| {
             let mut difference = Difference::of(&name, change);
@@ -127,7 +127,7 @@ impl Catalog {
         backlog: impl Fn(&str) -> Option<Backlog>,
     ) {
         let name = difference.name.clone();
-        let Some((old, new)) = self.subscriptions.get(&name).zip(updates.subscriptions.get(&name)) else { return };
+        let Some((old, new)) = self.subscriptions.get(&*name).zip(updates.subscriptions.get(&*name)) else { return };
         match self.orphaning(updates, &name) {
             Some(true) => {
                 (difference.effect, difference.old, difference.new) = (Effect::Orphan, Table::new(), Table::new());
@@ -141,7 +141,8 @@ impl Catalog {
             None => {}
         }
         let keeps_backlog = |topic: &str| self.topic(topic).is_some_and(|it| it.definition.kind.keeps_former_feeds());
-        let settings = [old.definition.settings(), new.entry.definition.settings()];
+        let (old, new) = (old.definition.whole(), new.entry.definition.whole());
+        let settings = [old.settings(), new.settings()];
         difference.warnings = subscription_risks(settings, &difference.new, backlog(&name), keeps_backlog);
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::PackedTable;
 use crate::settings::Table;
 use crate::time::Timestamp;
 
@@ -17,7 +18,7 @@ pub struct TopicRecord {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SubscriptionRecord {
-    pub own: Table,
+    pub own: PackedTable,
     /// As resolved, since `own` may leave them to a profile or the defaults.
     pub topics: Vec<String>,
     pub from_file: bool,
@@ -26,7 +27,7 @@ pub struct SubscriptionRecord {
     pub former_topics: Vec<String>,
     /// Its settings that are not built-in defaults, as shown, to tell what the file has changed by the next start.
     #[serde(default)]
-    pub settings: Option<Table>,
+    pub settings: Option<PackedTable>,
     /// Events published before this may have met another filter.
     #[serde(default)]
     pub filter_changed_at: Option<Timestamp>,

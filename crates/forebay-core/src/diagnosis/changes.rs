@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::advice::Advice;
 use super::words::ago;
-use crate::settings::key::Key;
+use crate::settings::key::{self, Key};
 use crate::settings::{Resolved, SubscriptionSettings, Table, TopicSettings, keys};
 use crate::time::Timestamp;
 
@@ -65,7 +65,12 @@ impl Changes {
             [was.target != is.target, was.headers != is.headers, was.signing_secrets().ne(is.signing_secrets())];
         let is_new_secret =
             |key: &str| SECRET_KEYS.iter().zip(secrets).any(|(secret, differs)| *secret == key && differs);
-        self.note(now, keys::SUBSCRIPTION, [&old.shown, &new.shown], is_new_secret, delivery_seconds);
+        let spelt_out = |it: &Resolved<SubscriptionSettings>| key::show(keys::SUBSCRIPTION, &it.settings, |_| None);
+        let [old, new] = match old.shown.is_empty() || new.shown.is_empty() {
+            true => [old, new].map(spelt_out),
+            false => [old.shown.clone(), new.shown.clone()],
+        };
+        self.note(now, keys::SUBSCRIPTION, [&old, &new], is_new_secret, delivery_seconds);
     }
 
     pub fn note_topic(&mut self, now: Timestamp, [old, new]: [&Resolved<TopicSettings>; 2]) {

@@ -15,6 +15,7 @@ mod failing;
 mod failure_trend;
 mod forecast;
 mod groups;
+mod inherited;
 mod links;
 mod monitor;
 mod private;
@@ -28,7 +29,9 @@ mod survey;
 mod tests;
 mod topics;
 mod trends;
+mod unmonitored;
 mod usual;
+mod watched;
 pub mod words;
 
 use std::time::Duration;
@@ -39,6 +42,8 @@ pub use monitor::Monitor;
 pub use refusals::{Party, RefusalReason, RefusalView, Refusals};
 pub use status::*;
 pub use survey::*;
+pub use unmonitored::Unmonitored;
+pub use watched::Attention;
 
 use crate::time::Timestamp;
 

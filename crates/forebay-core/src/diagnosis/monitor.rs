@@ -9,16 +9,18 @@ use foldhash::{HashMap, HashSet};
 
 use super::evidence::{SubscriptionEvidence, Surroundings};
 use super::explanation::{Definition, Definitions};
-use super::links::link;
+use super::inherited::Inherited;
+use super::links::Links;
 use super::refusal_trend::RefusalTrends;
 use super::refusals::Party;
 use super::rules::refusals::RefusalEvidence;
 use super::rules::server::SERVER;
 use super::rules::{ActiveFindings, RuleContext, events, halted, refusals, server, subscription};
 use super::status::{Finding, FindingChange, SubjectKind, SubscriptionStatus, TopicStatus};
-use super::survey::{SubscriptionView, Survey, TopicState, TopicView};
+use super::survey::{SubscriptionView, Survey, TopicState, TopicView, Watch};
 use super::topics::WatchedTopics;
-use super::trends::Trends;
+use super::trends::{Inflow, Trends};
+use super::watched::{Attention, WatchedSubscription};
 use super::{Timing, forecast};
 use crate::clock::SteadyClock;
 use crate::names::FINDINGS_TOPIC;
@@ -35,6 +37,8 @@ pub struct Monitor {
     round: u64,
     started_at: Option<Timestamp>,
     subscriptions: HashMap<Arc<str>, WatchedSubscription>,
+    /// How many routed subscriptions have trends.
+    followed: usize,
     topics: WatchedTopics,
     backends: BTreeMap<String, ActiveFindings>,
     disk: Option<ActiveFindings>,
@@ -43,17 +47,10 @@ pub struct Monitor {
     /// By the name that was called.
     refused: BTreeMap<Arc<str>, ActiveFindings>,
     /// Raised by an earlier run, about subjects that no survey has shown yet.
-    inherited: Vec<Finding>,
+    inherited: Inherited,
     /// The subjects and codes raised about readers of the findings topic since anything else was reported. Each report
     /// is one more event for those readers to fail on, so reporting one of these again could go on for ever.
     echoes: HashSet<(String, String)>,
-}
-
-#[derive(Debug)]
-struct WatchedSubscription {
-    round: u64,
-    trends: Trends,
-    active: ActiveFindings,
 }
 
 impl Monitor {
@@ -80,8 +77,14 @@ impl Monitor {
             definitions: Definitions::default(),
             changed: true,
             warming_up,
+            monitored: true,
         };
         let mut changes = Vec::new();
+        // First, since another may have the name now.
+        for mut watched in survey.gone.iter().filter_map(|name| self.subscriptions.remove(name)) {
+            self.followed -= usize::from(watched.is_followed_in_turn());
+            watched.active.close(&mut changes);
+        }
         self.topics.record(timing, survey, &mut self.inherited, &mut changes);
         self.refusals.record(timing, &survey.refusals, |topic| self.topics.published(topic));
         let readers =
@@ -89,9 +92,10 @@ impl Monitor {
         for view in survey.subscriptions.iter().filter(|view| !readers(view)) {
             self.evaluate_subscription(context, (view, survey), false, &mut changes);
         }
-        let stall_after = |name: &str| Some(self.subscriptions.get(name)?.trends.resolved.settings.stall_after);
+        let stall_after =
+            |name: &str| Some(self.subscriptions.get(name)?.trends.as_ref()?.resolved.settings.stall_after);
         self.topics.evaluate(context, survey, (&self.clock, &self.refusals), stall_after, &mut changes);
-        self.evaluate_refusals(context, &mut changes);
+        self.evaluate_refusals(context, survey, &mut changes);
         self.evaluate_server(context, survey, &mut changes);
         self.evaluate_backends(context, survey, &mut changes);
         if !changes.is_empty() {
@@ -108,19 +112,26 @@ impl Monitor {
 
     /// Starts with findings that an earlier run left raised, so that each is cleared or kept, not raised again.
     pub fn restore(&mut self, findings: Vec<Finding>) {
-        self.inherited = findings;
-        self.inherited.iter_mut().for_each(Finding::distrust_quotes);
+        self.inherited = Inherited::new(findings);
     }
 
     /// Forgets, without clearing them, those of an earlier run's findings that are another server's to judge now.
     pub fn disown(&mut self, is_theirs: impl Fn(&Finding) -> bool) {
-        self.inherited.retain(|finding| !is_theirs(finding));
+        self.inherited.forget(is_theirs);
     }
 
     /// The raised findings, worst first.
     pub fn findings(&self) -> Vec<Finding> {
-        let mut findings: Vec<Finding> = self.raised().cloned().collect();
-        link(&mut findings);
+        self.findings_where(|_| true)
+    }
+
+    /// Some of them. `is_wanted` sees each without its `caused_by`.
+    pub fn findings_where(&self, mut is_wanted: impl FnMut(&Finding) -> bool) -> Vec<Finding> {
+        let wanted = Vec::from_iter(
+            self.raised().enumerate().filter_map(|(index, finding)| is_wanted(finding).then_some(index)),
+        );
+        let links = Links::among(self.raised().filter(|_| !wanted.is_empty()));
+        let mut findings = Vec::from_iter(wanted.into_iter().map(|index| links.linked(index)));
         findings.iter_mut().for_each(|finding| finding.since = finding.since + self.clock.offset());
         findings.sort_by(|a, b| {
             (Reverse(a.severity), &a.subject, &a.code).cmp(&(Reverse(b.severity), &b.subject, &b.code))
@@ -128,15 +139,28 @@ impl Monitor {
         findings
     }
 
+    /// How soon a routed subscription should be surveyed again.
+    pub fn attention(&self, name: &str) -> Attention {
+        self.subscriptions.get(name).map_or(Attention::None, WatchedSubscription::attention)
+    }
+
     /// Joins a measurement taken at `now` with the rates observed before it.
     pub fn subscription_status(&self, now: Timestamp, view: &SubscriptionView) -> SubscriptionStatus {
         let (timing, stats) = (self.timing(now), &view.stats);
-        let trends = match self.subscriptions.get(&view.name) {
-            Some(watched) => &watched.trends,
+        let followed = self.subscriptions.get(&view.name).and_then(|watched| watched.trends.as_deref());
+        let trends = match followed {
+            Some(trends) => trends,
             None => &Trends::new(now, view),
         };
         let evidence = SubscriptionEvidence::new(timing, &self.clock, view, trends);
-        let (publish_rate, finish_rate) = trends.rates(timing.window);
+        let (publish_rate, finish_rate) = if followed.is_none() && view.watch != Watch::Always {
+            // It has not been seen to fall behind its topics.
+            let rates = evidence.settings.topics.iter().map(|topic| self.topics.publish_rate(topic, timing.window));
+            let rate = rates.fold(0.0, |sum, rate| sum + rate);
+            (rate, rate)
+        } else {
+            trends.rates(timing.window)
+        };
         let age_limit = evidence.least_age_limit();
         SubscriptionStatus {
             name: view.name.to_string(),
@@ -186,6 +210,7 @@ impl Monitor {
             publish_rate: to_thousandths(self.topics.publish_rate(&view.name, self.engine.rate_window)),
             as_of: now + self.clock.offset(),
             subscriptions: view.subscriptions.to_vec(),
+            subscription_count: view.subscriptions.len() as u64 + view.unlisted_subscriptions,
             settings: view.resolved.shown.clone(),
             origins: origins(&view.resolved.origins),
             declared: view.declared,
@@ -206,14 +231,23 @@ impl Monitor {
         let rules = || subscription::RULES.iter().chain(events::RULES).chain(halted::RULES);
         let (timing, topics) = (context.timing, &view.resolved.settings.topics);
         let topic_inflow = |topic: &str| self.topics.inflow(topic);
-        let watched = self.subscriptions.entry(view.name.clone());
-        let watched =
-            watched.and_modify(|watched| watched.trends.record(timing, view, topic_inflow)).or_insert_with(|| {
-                let active = ActiveFindings::claim(&mut self.inherited, &view.name, rules().map(|rule| rule.0));
-                WatchedSubscription { round: 0, trends: Trends::new(timing.now, view), active }
-            });
-        watched.round = self.round;
-        let mut evidence = SubscriptionEvidence::new(timing, &self.clock, view, &watched.trends);
+        let watched = self.subscriptions.entry(view.name.clone()).or_insert_with(|| {
+            let active = ActiveFindings::claim(&mut self.inherited, &view.name, rules().map(|rule| rule.0));
+            WatchedSubscription::new(timing.now, active)
+        });
+        self.followed -= usize::from(watched.is_followed_in_turn());
+        (watched.round, watched.watch) = (self.round, view.watch);
+        // A routed one misses surveys, so what arrived is known only from its own ledger.
+        let unknown = Inflow { published: u64::MAX, complete: false };
+        if let Some(trends) = &mut watched.trends {
+            trends.record(
+                timing,
+                view,
+                |topic| if view.watch == Watch::Always { topic_inflow(topic) } else { unknown },
+            );
+        }
+        let trends = &**watched.trends.get_or_insert_with(|| Box::new(Trends::new(timing.now, view)));
+        let mut evidence = SubscriptionEvidence::new(timing, &self.clock, view, trends);
         let mut hazards = survey.backends.iter().filter(|backend| backend.hazard.is_some()).map(|it| it.name.as_str());
         evidence.around = Surroundings {
             draining: survey.draining,
@@ -235,8 +269,9 @@ impl Monitor {
                 subscription: Some(Definition { name: &view.name, declared: view.declared }),
                 topic: if let [topic] = &topics[..] { self.topics.definition(topic) } else { None },
             },
-            changed: watched.trends.changed || evidence.due() > 0,
-            warming_up: view.stats.state == State::Waiting || (context.warming_up && !watched.trends.has_caught_up()),
+            changed: trends.changed || evidence.due() > 0,
+            warming_up: view.stats.state == State::Waiting || (context.warming_up && !trends.has_caught_up()),
+            monitored: view.resolved.settings.monitored,
             ..context
         };
         for (kind, rule) in rules() {
@@ -246,10 +281,15 @@ impl Monitor {
         let no_echo = |finding: &Finding| {
             !reads_findings || self.echoes.insert((finding.subject.clone(), finding.code.clone())) || has_other_work()
         };
+        watched.economize(timing, &view.stats, self.followed);
         watched.active.announce(no_echo, changes);
+        self.followed += usize::from(watched.is_followed_in_turn());
+        if watched.attention() == Attention::None {
+            self.subscriptions.remove(&view.name);
+        }
     }
 
-    fn evaluate_refusals(&mut self, context: RuleContext, changes: &mut Vec<FindingChange>) {
+    fn evaluate_refusals(&mut self, context: RuleContext, survey: &Survey, changes: &mut Vec<FindingChange>) {
         /// Anyone can call any name, so only this many findings are raised on names that nothing has.
         const UNKNOWN_MAX: usize = 16;
         for name in self.refusals.subjects() {
@@ -275,6 +315,7 @@ impl Monitor {
                 if of_consumers.is_some_and(|trend| trend.view.party == Party::Consumer) {
                     context.subject_kind = SubjectKind::Subscription;
                     context.definitions.subscription = Some(Definition { name, declared: false });
+                    context.monitored = !survey.unmonitored_refused.contains(name);
                 }
                 active.evaluate(context, *kind, |finding| rule(&evidence, finding), changes);
             }
@@ -322,31 +363,30 @@ impl Monitor {
         if changes.is_empty() {
             return;
         }
-        let cleared = changes.iter().filter(|change| !change.active).map(|change| &change.finding);
-        let mut findings: Vec<Finding> = self.raised().cloned().collect();
-        let raised = findings.len();
-        link(&mut findings);
-        let mut with_cleared: Vec<Finding> = self.raised().chain(cleared).cloned().collect();
-        link(&mut with_cleared);
-        let linked =
-            findings.into_iter().map(|it| (true, it)).chain(with_cleared.drain(raised..).map(|it| (false, it)));
-        let mut linked: HashMap<_, _> =
-            linked.map(|(active, it)| ((active, it.reference(), it.subject_kind), it)).collect();
-        for FindingChange { finding, active } in changes {
-            if let Some(linked) = linked.remove(&(*active, finding.reference(), finding.subject_kind)) {
-                *finding = linked;
+        let cleared =
+            Vec::from_iter(changes.iter().filter(|change| !change.active).map(|change| change.finding.clone()));
+        for is_active in [true, false].into_iter().filter(|is_active| *is_active || !cleared.is_empty()) {
+            let links = Links::among(self.raised().chain(cleared.iter().filter(|_| !is_active)));
+            let first = if is_active { 0 } else { links.findings.len() - cleared.len() };
+            let places = links.findings.iter().enumerate().skip(first);
+            let places: HashMap<_, _> = places.map(|(index, it)| ((it.reference(), it.subject_kind), index)).collect();
+            for FindingChange { finding, .. } in changes.iter_mut().filter(|change| change.active == is_active) {
+                if let Some(index) = places.get(&(finding.reference(), finding.subject_kind)) {
+                    *finding = links.linked(*index);
+                }
             }
         }
     }
 
-    fn raised(&self) -> impl Iterator<Item = &Finding> {
+    /// In no order, and without their causes.
+    pub fn raised(&self) -> impl Iterator<Item = &Finding> {
         let subscriptions = self.subscriptions.values().map(|watched| &watched.active);
         let others = self.backends.values().chain(self.refused.values()).chain(&self.disk).chain(&self.server);
         subscriptions
             .chain(self.topics.active())
             .chain(others)
             .flat_map(ActiveFindings::findings)
-            .chain(&self.inherited)
+            .chain(self.inherited.all())
     }
 
     fn forget_the_gone(&mut self, survey: &Survey, warming_up: bool, changes: &mut Vec<FindingChange>) {
@@ -357,10 +397,10 @@ impl Monitor {
             }
             present
         };
-        self.subscriptions.retain(|_, watched| keep(watched.round == round, &mut watched.active));
+        self.subscriptions.retain(|_, it| keep(it.round == round || it.watch != Watch::Always, &mut it.active));
         self.backends.retain(|name, active| keep(survey.backends.iter().any(|view| view.name == *name), active));
         if !warming_up {
-            changes.extend(self.inherited.drain(..).map(|finding| FindingChange { finding, active: false }));
+            changes.extend(self.inherited.drain().map(|finding| FindingChange { finding, active: false }));
         }
     }
 }

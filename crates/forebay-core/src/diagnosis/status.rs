@@ -88,7 +88,11 @@ pub struct TopicStatus {
     pub last_published_at: Option<Timestamp>,
     pub publish_rate: f64,
     pub as_of: Timestamp,
+    /// Of those that are routed by their `match`, the first 1,000.
     pub subscriptions: Vec<String>,
+    #[serde(default)]
+    #[schema(required)]
+    pub subscription_count: u64,
     #[schema(value_type = Object)]
     pub settings: Table,
     pub origins: BTreeMap<String, String>,
@@ -155,6 +159,10 @@ pub struct Finding {
     #[serde(default)]
     #[schema(required)]
     pub command: Option<String>,
+    /// False if its subject is a subscription that is someone else's to mend.
+    #[serde(default = "is_monitored_by_default")]
+    #[schema(required)]
+    pub monitored: bool,
     /// The steps of `fix`, the main one first.
     #[serde(skip)]
     #[doc(hidden)]
@@ -164,6 +172,10 @@ pub struct Finding {
     pub(crate) redacted: Option<Box<[String; 3]>>,
     #[serde(skip)]
     pub(crate) blame: Blame,
+}
+
+fn is_monitored_by_default() -> bool {
+    true
 }
 
 impl Finding {

@@ -1,5 +1,6 @@
 //! The measurements that a monitor is given.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,13 +13,17 @@ use crate::time::Timestamp;
 pub struct Survey {
     pub engine: EngineSettings,
     pub topics: Vec<TopicView>,
-    /// Those that this server owns.
+    /// Those that this server owns; of the routed ones, only those whose turn it is.
     pub subscriptions: Vec<SubscriptionView>,
+    /// Routed subscriptions that have been deleted, or are another server's now.
+    pub gone: Vec<Arc<str>>,
     pub backends: Vec<BackendView>,
     pub disk: Option<DiskView>,
     /// The server was drained, and hands out nothing.
     pub draining: bool,
     pub refusals: Vec<RefusalView>,
+    /// The subscriptions that are not monitored, among the names in `refusals`.
+    pub unmonitored_refused: BTreeSet<Arc<str>>,
     pub unshared: Vec<UnsharedView>,
 }
 
@@ -43,6 +48,18 @@ pub struct SubscriptionView {
     pub stuck_for: Option<Duration>,
     pub last_restart: Option<Restart>,
     pub attach_failure: Option<AttachFailure>,
+    pub watch: Watch,
+}
+
+/// Which surveys a subscription is in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Watch {
+    #[default]
+    Always,
+    /// It is routed, and takes turns with the others that are.
+    InTurn,
+    /// It is routed, and sleeps with nothing waiting. It comes again only if the monitor asks, or it wakes.
+    Settled,
 }
 
 /// Why a subscription cannot reach its place on one of its topics.
@@ -107,7 +124,11 @@ pub struct TopicView {
     pub created_at: Timestamp,
     /// Since when its oldest subscription exists.
     pub subscribed_at: Option<Timestamp>,
+    /// Its routed subscriptions are listed only up to a limit.
     pub subscriptions: Arc<[String]>,
+    pub unlisted_subscriptions: u64,
+    /// How soon its subscriptions expect an event, since not all of them are surveyed.
+    pub first_event_within: Option<Duration>,
     /// `None` until its back end has been reached, and while it is missing.
     pub state: Option<TopicState>,
     /// Its broker answers, and does not have it.

@@ -8,13 +8,14 @@ use foldhash::{HashMap, HashSet};
 use super::Timing;
 use super::changes::Changes;
 use super::explanation::{Definition, Definitions};
+use super::inherited::Inherited;
 use super::refusal_trend::RefusalTrends;
 use super::refusals::{Party, RefusalReason};
 use super::rules::outbox::applies;
 use super::rules::topic::{RULES, TopicEvidence};
 use super::rules::{ActiveFindings, RuleContext};
 use super::series::Series;
-use super::status::{Finding, FindingChange, SubjectKind};
+use super::status::{FindingChange, SubjectKind};
 use super::survey::{Survey, TopicState, TopicView};
 use super::trends::Inflow;
 use super::usual::UsualRatio;
@@ -84,7 +85,7 @@ impl WatchedTopics {
         &mut self,
         timing: Timing,
         survey: &Survey,
-        inherited: &mut Vec<Finding>,
+        inherited: &mut Inherited,
         changes: &mut Vec<FindingChange>,
     ) {
         for view in &survey.topics {
@@ -210,7 +211,7 @@ impl WatchedTopics {
             let awaited =
                 view.state.as_ref().is_some_and(|state| !has_had_events(state)) && !may_be_empty.contains(&*view.name);
             let patience = view.subscriptions.iter().filter_map(|name| stall_after(name));
-            let awaited_within = if awaited { patience.min() } else { None };
+            let awaited_within = if awaited { patience.chain(view.first_event_within).min() } else { None };
             let look_again = awaited_within.is_some() && watched.twin.1 != live_count && comparisons < COMPARISONS_MAX;
             if look_again {
                 watched.twin = (nearest(&view.name, live.clone()).map(String::from), live_count);

@@ -308,7 +308,7 @@ impl Trends {
             changed: true,
             emptied: false,
             active_since: now,
-            filter_failed_at: (view.stats.counters.filter_errors > 0).then_some(now),
+            filter_failed_at: view.stats.last_filter_error.as_ref().map(|_| now),
             usual: None,
             best_delivery_seconds: None,
             most_leased: 0.0,
@@ -324,7 +324,9 @@ impl Trends {
 
     pub fn record(&mut self, timing: Timing, view: &SubscriptionView, topic_inflow: impl Fn(&str) -> Inflow) {
         let stats = &view.stats;
-        if !Arc::ptr_eq(&self.resolved, &view.resolved) {
+        // A routed subscription's settings are resolved afresh each time that it wakes.
+        let is_reconfigured = !Arc::ptr_eq(&self.resolved, &view.resolved) && self.resolved != view.resolved;
+        if is_reconfigured {
             let before = self.activity(self.present(timing.window)).delivery_seconds;
             self.changes.note_subscription(timing.now, [&self.resolved, &view.resolved], before);
         }
@@ -355,14 +357,14 @@ impl Trends {
             self.detached = Some((self.detached_since().unwrap_or(timing.now), timing.now));
         }
         self.emptied |= stats.state != State::Waiting && due(&stats.ledger) == 0;
-        self.changed = !Arc::ptr_eq(&self.stats, stats) || !Arc::ptr_eq(&self.resolved, &view.resolved);
+        self.changed = !Arc::ptr_eq(&self.stats, stats) || is_reconfigured;
         if self.changed {
             self.note_change(timing, view);
         }
     }
 
     fn note_change(&mut self, timing: Timing, view: &SubscriptionView) {
-        if view.resolved.shown.get("filter") != self.resolved.shown.get("filter") {
+        if view.resolved.settings.filter != self.resolved.settings.filter {
             (self.filter_failed_at, self.filter_share) = (None, None);
         } else if view.stats.counters.filter_errors > self.stats.counters.filter_errors {
             self.filter_failed_at = Some(timing.now);

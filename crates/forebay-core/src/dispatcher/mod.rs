@@ -22,6 +22,7 @@ mod report;
 mod response;
 mod retry_share;
 mod search_pace;
+mod sleep;
 mod snapshot;
 mod spent;
 mod unwritten;
@@ -38,6 +39,7 @@ pub use delivery::{AckId, Outgoing};
 pub use disabling::Disabling;
 pub use locate::{EventState, Located};
 pub use outcome::Outcome;
+pub use sleep::{SettledFeed, Sleep};
 pub use snapshot::{BoundUsage, StatsSnapshot};
 pub use spent::{Forward, ForwardOutcome, Forwards};
 
@@ -92,6 +94,21 @@ pub struct Control {
 }
 
 impl Control {
+    /// Whether it has nothing that an owner must store.
+    pub fn is_plain(&self) -> bool {
+        Self { away: Duration::ZERO, recent: Recent::default(), ..*self } == Self::default()
+    }
+
+    /// The state of a subscription that is attached, and is no orphan.
+    pub fn state(&self) -> State {
+        match self {
+            Self { expired: true, .. } => State::Expired,
+            Self { disabled: Some(_), .. } => State::Disabled,
+            Self { paused: true, .. } => State::Paused,
+            _ => State::Active,
+        }
+    }
+
     /// Moves its times between steady time and the wall time in which it is stored.
     pub fn shifted(mut self, offset: ClockOffset) -> Self {
         let enabled_at = Some(&mut self.enabled_at).filter(|at| **at > Timestamp::MIN);
@@ -197,8 +214,8 @@ struct Feed {
     attached: Option<AttachedFeed>,
     /// What to report while it is detached.
     last_known: Option<FeedStats>,
-    /// Where its log ended then.
-    last_known_end: Option<LogPosition>,
+    /// Its cursor then, and where its log ended.
+    last_known_log: Option<(LogPosition, LogPosition)>,
     hidden: bool,
     last_attachment: LastAttachment,
     /// From a failure until it is attached again.
@@ -316,7 +333,7 @@ impl Dispatcher {
             stale_pushes: 0,
             attached: None,
             last_known: None,
-            last_known_end: None,
+            last_known_log: None,
             hidden: false,
             last_attachment: LastAttachment::default(),
             unwritten: None,
@@ -367,7 +384,7 @@ impl Dispatcher {
         let feed = &mut self.feeds[id];
         let Some(attached) = feed.attached.take() else { return };
         feed.last_known = Some(attached.stats(now, &self.rules).detached());
-        feed.last_known_end = Some(attached.extent.end);
+        feed.last_known_log = Some((attached.status.cursor, attached.extent.end));
         feed.last_attachment = LastAttachment { confirmed: attached.confirmed, is_writing: false };
         feed.generation += 1;
         self.located.extend(attached.abandon_searches());
@@ -493,18 +510,12 @@ impl Dispatcher {
     }
 
     pub fn state(&self) -> State {
-        if self.orphaned {
-            State::Orphaned
-        } else if self.rules.expired {
-            State::Expired
-        } else if self.disabled.is_some() {
-            State::Disabled
-        } else if self.paused {
-            State::Paused
-        } else if self.feeds.iter().all(|feed| feed.attached.is_none()) {
-            State::Waiting
-        } else {
-            State::Active
+        let control =
+            Control { expired: self.rules.expired, disabled: self.disabled, paused: self.paused, ..Control::default() };
+        match control.state() {
+            _ if self.orphaned => State::Orphaned,
+            State::Active if self.feeds.iter().all(|feed| feed.attached.is_none()) => State::Waiting,
+            state => state,
         }
     }
 

@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use super::attached_feed::AttachedFeed;
 use super::bound::{Admission, Size, admission};
-use super::{Dispatcher, FeedId};
+use super::{Dispatcher, FeedId, SettledFeed};
 use crate::feed::{Extent, LogPosition};
+use crate::routing::Unread;
 use crate::settings::SubscriptionSettings;
 use crate::stats::Stats;
 use crate::time::Timestamp;
@@ -25,7 +26,7 @@ pub struct StatsSnapshot {
     taken_at: Timestamp,
     scanned_at: Timestamp,
     stats: Arc<Stats>,
-    /// For each of the stats' feeds: its id and, if it is attached, its cursor and the end of its log.
+    /// For each of the stats' feeds: its id and, if it has ever been attached, its cursor and the end of its log.
     logs: Vec<(FeedId, Option<(LogPosition, LogPosition)>)>,
     is_away: bool,
     can_expire: bool,
@@ -53,20 +54,20 @@ impl Dispatcher {
             taken_at: now,
             scanned_at: last.map_or(now, |last| last.scanned_at),
             stats: Arc::new(self.stats_reusing(now, last.map_or(&[], |last| &last.stats.feeds))),
-            logs: shown.map(|(id, feed)| (id, feed.attached.as_ref().map(log))).collect(),
+            logs: shown.map(|(id, feed)| (id, feed.attached.as_ref().map(log).or(feed.last_known_log))).collect(),
             is_away: self.presence.away(now + SCAN_GAP) > self.presence.away(now),
             can_expire: self.rules.settings.expire_after.is_some(),
         }
     }
 
-    /// Takes over from a dispatcher that broke an invariant. Its counters go on, and its last ledger is reported until
+    /// Takes over from a dispatcher that slept, or broke an invariant. Its counters go on, and its last ledger is reported until
     /// the feeds have attached.
     pub fn inherit(&mut self, snapshot: &StatsSnapshot) {
         (self.counters, self.last_finished_at) = (snapshot.stats.counters.clone(), snapshot.stats.last_finished_at);
         self.signs = snapshot.stats.signs.clone();
-        for ((id, log), stats) in snapshot.logs.iter().zip(&snapshot.stats.feeds) {
-            let feed = &mut self.feeds[*id];
-            (feed.last_known, feed.last_known_end) = (Some(stats.clone().detached()), log.map(|(_, end)| end));
+        for ((_, log), stats) in snapshot.logs.iter().zip(&snapshot.stats.feeds) {
+            let Some(feed) = self.feeds.iter_mut().find(|feed| *feed.topic == *stats.topic) else { continue };
+            (feed.last_known, feed.last_known_log) = (Some(stats.clone().detached()), *log);
         }
     }
 
@@ -86,7 +87,7 @@ impl Dispatcher {
             } else if let Some(stats) = feed.last_known.as_ref().filter(|_| !feed.hidden) {
                 // A feed that is being attached afresh still has its backlog.
                 usage.read = usage.read + Size { events: stats.ledger.backlog(), bytes: stats.backlog_bytes };
-                usage.cursors.extend(feed.last_known_end.map(|end| (id, end)));
+                usage.cursors.extend(feed.last_known_log.map(|(_, end)| (id, end)));
             }
         }
         Some(usage)
@@ -99,13 +100,57 @@ impl StatsSnapshot {
         (self.scanned_at != self.taken_at).then(|| self.scanned_at + SCAN_GAP)
     }
 
+    pub fn has_cursors_of(&self, other: &Self) -> bool {
+        let cursor = |(_, log): &(FeedId, Option<(LogPosition, LogPosition)>)| log.map(|(cursor, _)| cursor);
+        self.logs.iter().map(cursor).eq(other.logs.iter().map(cursor))
+    }
+
+    pub(super) fn as_taken(&self) -> &Stats {
+        &self.stats
+    }
+
+    pub(super) fn is_away(&self) -> bool {
+        self.is_away
+    }
+
+    /// `None` if this topic's feed has never been attached.
+    pub(super) fn settled_feed(&self, topic: &str) -> Option<SettledFeed> {
+        let ((_, log), feed) = self.logs.iter().zip(&self.stats.feeds).find(|(_, feed)| feed.topic == topic)?;
+        Some(SettledFeed::new(log.as_ref()?.0, feed.ledger.tally(), feed.losses.clone().into()))
+    }
+
+    /// As [`Self::stats`], for a routed subscription. `unread_of` gives what a topic's router knows beyond a cursor.
+    pub fn routed_stats(&self, now: Timestamp, unread_of: impl Fn(&str, LogPosition) -> Option<Unread>) -> Arc<Stats> {
+        let mut stats = self.stats(now, |_| None);
+        for (index, ((_, log), taken)) in self.logs.iter().zip(&self.stats.feeds).enumerate() {
+            let Some((cursor, end)) = *log else { continue };
+            let counted = unread(cursor, end);
+            let known = unread_of(&taken.topic, cursor);
+            let Some(known) = known.filter(|known| counted.events + known.events + known.passed > 0) else { continue };
+            let stats = Arc::make_mut(&mut stats);
+            let feed = &mut stats.feeds[index];
+            for ledger in [&mut stats.ledger, &mut feed.ledger] {
+                ledger.received = ledger.received - counted.events + known.events + known.passed;
+                ledger.lag = ledger.lag - counted.events + known.events;
+                ledger.filtered += known.passed;
+            }
+            feed.backlog_bytes = feed.backlog_bytes - counted.bytes + known.bytes;
+            if feed.ledger.backlog() == 0 {
+                (feed.oldest_due, feed.first_deadline) = (None, None);
+            } else if known.events > 0 {
+                feed.oldest_due.get_or_insert(now);
+            }
+        }
+        stats
+    }
+
     /// The stats as they are at `now`. While nothing in them moves, each call gives the same allocation.
     pub fn stats(&self, now: Timestamp, extent_of: impl Fn(FeedId) -> Option<Extent>) -> Arc<Stats> {
         let mut stats = self.stats.clone();
         for (index, (id, log)) in self.logs.iter().enumerate() {
             let Some(((cursor, end), extent)) = log.zip(extent_of(*id)) else { continue };
             let (before, after) = (unread(cursor, end), unread(cursor, extent.end));
-            if after.events <= before.events {
+            if after.events <= before.events || !stats.feeds[index].attached {
                 continue;
             }
             let (stats, events) = (Arc::make_mut(&mut stats), after.events - before.events);

@@ -331,6 +331,10 @@ impl AttachedFeed {
         }
     }
 
+    pub fn has_spent(&self) -> bool {
+        self.spent.as_ref().is_some_and(|spent| spent.has_events())
+    }
+
     pub fn next_spent_read(&self) -> Option<Timestamp> {
         self.spent.as_ref().filter(|spent| spent.wants_read()).map(|spent| spent.retry_at())
     }

@@ -113,6 +113,11 @@ impl AttachedFeed {
         });
     }
 
+    /// Whether only this dispatcher knows that some event is settled.
+    pub fn has_unwritten(&self) -> bool {
+        self.unwritten.as_ref().is_some_and(|it| !it.settlements.is_empty() || !it.pushes.is_empty())
+    }
+
     pub fn take_unwritten(&mut self, row: &Row, event: &Event) -> Option<Settlement> {
         let (at, settlement) = self.unwritten.as_mut()?.settlements.remove(&row.id)?;
         // A redrive or a replay keeps the id, and must be delivered.

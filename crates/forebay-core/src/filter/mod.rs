@@ -71,7 +71,11 @@ impl Filter {
         }
         let filter = Self(Arc::new(on_deep_stack(|| Compiled::parse(source, Usage::Filter))?));
         let mut in_use = in_use();
-        in_use.retain(|_, compiled| compiled.strong_count() > 0);
+        if in_use.len() == in_use.capacity() {
+            in_use.retain(|_, compiled| compiled.strong_count() > 0);
+            let kept = in_use.len();
+            in_use.reserve(kept);
+        }
         in_use.insert(source.into(), Arc::downgrade(&filter.0));
         Ok(filter)
     }

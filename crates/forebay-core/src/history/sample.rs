@@ -17,6 +17,8 @@ const ROUND_GAP: Duration = Duration::from_millis(900);
 const READINGS_PER_SECOND: usize = 200;
 /// After a start, how long a subscription's feeds get to attach before a ledger that lacks some is taken as it is.
 const ATTACH_WAIT: Duration = Duration::from_secs(30);
+/// The last readings of routed subscriptions that are not in a survey are remembered up to this many.
+const UNSURVEYED_MAX: usize = 12_000;
 
 /// A ledger's `received`, `acked`, `filtered`, `skipped`, `discarded`, `lost` and `dead`, or changes in them.
 pub type Counts = [i64; 7];
@@ -95,11 +97,13 @@ pub struct Sampler {
     started_at: Timestamp,
     next_round: Timestamp,
     last: HashMap<Arc<str>, Last>,
+    /// Some have been dropped from `last`, so one that is not there may have been read before.
+    has_forgotten: bool,
 }
 
 impl Sampler {
     pub fn new(now: Timestamp) -> Self {
-        Self { started_at: now, next_round: now, last: HashMap::default() }
+        Self { started_at: now, next_round: now, last: HashMap::default(), has_forgotten: false }
     }
 
     /// The readings of those that have changed, if it is time for a round.
@@ -111,6 +115,11 @@ impl Sampler {
     ) -> Vec<(Arc<str>, Reading)> {
         if now < self.next_round {
             return Vec::new();
+        }
+        let subscriptions = Vec::from_iter(subscriptions);
+        if self.last.len() > subscriptions.len() + UNSURVEYED_MAX {
+            let surveyed = subscriptions.iter().filter_map(|(name, _)| self.last.remove_entry(*name));
+            (self.last, self.has_forgotten) = (surveyed.collect(), true);
         }
         let read =
             |(name, stats): (&Arc<str>, _)| self.read(now, offset, name, stats).map(|reading| (name.clone(), reading));
@@ -130,7 +139,8 @@ impl Sampler {
         let (level, counters) = (Level::of(stats, offset), &stats.counters);
         let (deliveries, delivery_time) = (counters.delivery_time.count(), counters.delivery_time.sum);
         let totals = Last { at: now, level, failed: counters.failed_tries, deliveries, delivery_time };
-        let before = last.copied().unwrap_or(Last { level, ..Last::default() });
+        let before =
+            last.copied().unwrap_or(if self.has_forgotten { totals } else { Last { level, ..Last::default() } });
         if last.is_some() && (before.level, before.failed, before.deliveries) == (level, totals.failed, deliveries) {
             return None;
         }

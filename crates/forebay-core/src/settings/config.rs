@@ -66,6 +66,16 @@ pub struct Resolved<T> {
     pub origins: BTreeMap<String, Origin>,
 }
 
+/// How much a [`Resolved`] says of its settings. Saying all takes several times as long as resolving them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    All,
+    /// `shown` and `origins` need have only the keys that someone wrote.
+    Written,
+    /// They may be empty.
+    None,
+}
+
 /// A setting that is refused.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 #[error("{}: {message}", path.join("."))]
@@ -118,7 +128,7 @@ impl<'a> Layer<'a> {
 }
 
 /// Lays `layers` over the built-in defaults, the weakest first.
-pub(super) fn stack<S: Default>(keys: &[Key<S>], layers: &[Layer]) -> Result<Resolved<S>, Errors> {
+pub(super) fn stack<S: Default>(keys: &[Key<S>], layers: &[Layer], detail: Detail) -> Result<Resolved<S>, Errors> {
     let mut settings = S::default();
     let mut errors = Vec::new();
     for layer in layers {
@@ -130,8 +140,11 @@ pub(super) fn stack<S: Default>(keys: &[Key<S>], layers: &[Layer]) -> Result<Res
     }
     let winner = |key: &str| layers.iter().rev().find(|layer| layer.get(key).is_some());
     let origin = |key: &str| winner(key).map_or(Origin::BuiltIn, |layer| layer.origin.clone());
-    let shown = key::show(keys, &settings, |key| winner(key)?.get(key));
-    let origins = keys.iter().map(|key| (key.name.to_owned(), origin(key.name))).collect();
+    let is_written = |key: &&Key<S>| layers.iter().any(|layer| layer.table.keys().any(|name| name == key.name));
+    let told: Vec<_> = keys.iter().filter(|key| detail == Detail::All || is_written(key)).collect();
+    let to_show = told.iter().copied().filter(|_| detail != Detail::None);
+    let shown = key::show(to_show, &settings, |key| winner(key)?.get(key));
+    let origins = told.iter().map(|key| (key.name.to_owned(), origin(key.name))).collect();
     Ok(Resolved { settings, shown, origins })
 }
 
@@ -156,7 +169,7 @@ impl Config {
         name: &str,
         own: &Table,
     ) -> Result<Resolved<SubscriptionSettings>, SettingError> {
-        let resolved = self.subscription(name, own).map_err(first)?;
+        let resolved = self.resolve_alone(name, own, Detail::All)?;
         if resolved.settings.retry.dead_letter_topic.is_some() {
             // `validate` has compared the declared ones with each other.
             let declared = self.subscriptions.get(name) == Some(own);
@@ -164,6 +177,26 @@ impl Config {
             check_dead_letter_loop(name, &resolved, others.iter().map(|(name, other)| (*name, &other.settings)))?;
         }
         Ok(resolved)
+    }
+
+    /// As [`Self::resolve_subscription`], whatever becomes of its dead letters.
+    pub(crate) fn resolve_alone(
+        &self,
+        name: &str,
+        own: &Table,
+        detail: Detail,
+    ) -> Result<Resolved<SubscriptionSettings>, SettingError> {
+        let mut resolved = self.subscription(name, own, detail).map_err(first)?;
+        if detail == Detail::None {
+            (resolved.shown, resolved.origins) = Default::default();
+        }
+        Ok(resolved)
+    }
+
+    /// Whether the same keys give the subscription `name` the same settings under both.
+    pub(crate) fn resolves_like(&self, other: &Self, name: &str) -> bool {
+        (&self.default_subscription, &self.profiles, self.presets.get(name))
+            == (&other.default_subscription, &other.profiles, other.presets.get(name))
     }
 
     /// The kind of the back end with this name.
@@ -178,7 +211,8 @@ impl Config {
 
     /// The declared subscriptions that resolve.
     pub(super) fn sound_subscriptions(&self) -> BTreeMap<&str, Resolved<SubscriptionSettings>> {
-        let resolved = self.subscriptions.iter().map(|(name, own)| (name.as_str(), self.subscription(name, own)));
+        let resolved =
+            self.subscriptions.iter().map(|(name, own)| (name.as_str(), self.subscription(name, own, Detail::All)));
         resolved.filter_map(|(name, resolved)| Some((name, resolved.ok()?))).collect()
     }
 
@@ -190,7 +224,7 @@ impl Config {
         ];
         // Alerts must flow while a broker is down, and rules for users' events are not rules for Forebay's own.
         let is_own = is_own_topic(name);
-        let mut topic = stack(keys::TOPIC, &layers[usize::from(is_own)..])?;
+        let mut topic = stack(keys::TOPIC, &layers[usize::from(is_own)..], Detail::All)?;
         if !topic.is_written("backend") {
             self.check_store().map_err(|error| vec![error])?;
             topic.settings.backend.clone_from(&self.engine.store);
@@ -214,9 +248,14 @@ impl Config {
         Ok(topic)
     }
 
-    pub(super) fn subscription(&self, name: &str, own: &Table) -> Result<Resolved<SubscriptionSettings>, Errors> {
+    pub(super) fn subscription(
+        &self,
+        name: &str,
+        own: &Table,
+        detail: Detail,
+    ) -> Result<Resolved<SubscriptionSettings>, Errors> {
         check_table_name("subscriptions", name)?;
-        let mut resolved = self.stack_subscription(name, own)?;
+        let mut resolved = self.stack_subscription(name, own, detail)?;
         if resolved.settings.topics.is_empty() {
             let message = "a subscription needs at least one topic, as in topics = [\"orders\"]";
             return Err(vec![resolved.blame("subscription", name, "topics", message)]);
@@ -232,7 +271,12 @@ impl Config {
         Ok(resolved)
     }
 
-    pub(super) fn stack_subscription(&self, name: &str, own: &Table) -> Result<Resolved<SubscriptionSettings>, Errors> {
+    pub(super) fn stack_subscription(
+        &self,
+        name: &str,
+        own: &Table,
+        detail: Detail,
+    ) -> Result<Resolved<SubscriptionSettings>, Errors> {
         let own = Layer { origin: Origin::Own, path: ["subscriptions", name], table: own };
         let defaults =
             Layer { origin: Origin::Defaults, path: ["defaults", "subscription"], table: &self.default_subscription };
@@ -245,7 +289,7 @@ impl Config {
         };
         layers.insert(if chooser.is_some() { 0 } else { layers.len() }, defaults);
         layers.extend(preset.into_iter().chain([own]));
-        match (stack(keys::SUBSCRIPTION, &layers), profile_error) {
+        match (stack(keys::SUBSCRIPTION, &layers, detail), profile_error) {
             (Ok(mut resolved), None) => {
                 super::schedule::fit_schedule(&mut resolved, &layers);
                 Ok(resolved)

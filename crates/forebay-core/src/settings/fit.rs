@@ -6,7 +6,7 @@ use super::config::{Errors, check_table_name, layers_of_profile, stack};
 use super::key::{self, unknown};
 use super::profiles::built_in;
 use super::{
-    Config, EMBEDDED, EngineSettings, Origin, Resolved, SettingError, Start, SubscriptionSettings, Table,
+    Config, Detail, EMBEDDED, EngineSettings, Origin, Resolved, SettingError, Start, SubscriptionSettings, Table,
     TopicSettings, keys, show_size,
 };
 use crate::capability::Capability;
@@ -48,7 +48,7 @@ impl Config {
         errors.extend(self.topics.iter().filter_map(|(name, own)| self.topic(name, own).err()).flatten());
         let mut sound = BTreeMap::new();
         for (name, own) in &self.subscriptions {
-            match self.subscription(name, own) {
+            match self.subscription(name, own, Detail::Written) {
                 Ok(subscription) => drop(sound.insert(name.as_str(), subscription)),
                 Err(found) => errors.extend(found),
             }
@@ -84,9 +84,10 @@ impl Config {
         }
         errors.extend(self.check_store().err());
         errors.extend(self.topic("any", &Table::new()).err().unwrap_or_default());
-        errors.extend(self.stack_subscription("any", &Table::new()).err().unwrap_or_default());
+        errors.extend(self.stack_subscription("any", &Table::new(), Detail::None).err().unwrap_or_default());
         for name in self.presets.keys() {
-            let checked = check_table_name("presets", name).and_then(|()| self.stack_subscription(name, &Table::new()));
+            let checked = check_table_name("presets", name)
+                .and_then(|()| self.stack_subscription(name, &Table::new(), Detail::None));
             errors.extend(checked.err().unwrap_or_default());
         }
         errors.extend(self.profiles.iter().filter_map(|(name, table)| self.check_profile(name, table).err()).flatten());
@@ -99,7 +100,7 @@ impl Config {
             let message = format!("{taken} is a built-in profile; choose another name, with inherits = {taken:?}");
             return Err(vec![SettingError::new(&["profiles", name], message)]);
         }
-        stack(keys::SUBSCRIPTION, &layers_of_profile(name, table).map_err(|error| vec![error])?).map(drop)
+        stack(keys::SUBSCRIPTION, &layers_of_profile(name, table).map_err(|error| vec![error])?, Detail::None).map(drop)
     }
 
     /// What is wrong with the topics that a subscription names.

@@ -52,9 +52,13 @@ pub fn apply<S>(keys: &[Key<S>], others: &[&str], table: &Table, path: &[&str], 
 }
 
 /// Every key with its value. `written` finds what the user wrote for a key.
-pub fn show<'a, S>(keys: &[Key<S>], settings: &S, written: impl Fn(&str) -> Option<&'a Value>) -> Table {
+pub fn show<'a, 'k, S: 'k>(
+    keys: impl IntoIterator<Item = &'k Key<S>>,
+    settings: &S,
+    written: impl Fn(&str) -> Option<&'a Value>,
+) -> Table {
     let shown = |key: &Key<S>| (key.show)(settings, written(key.name).map_or(Some(key.default), Value::as_str));
-    keys.iter().map(|key| (key.name.to_owned(), shown(key))).collect()
+    keys.into_iter().map(|key| (key.name.to_owned(), shown(key))).collect()
 }
 
 /// Says that `wrong` is no known `noun`, and names the nearest right one or else the choices.

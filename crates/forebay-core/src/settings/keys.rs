@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::attribute_globs::Globs;
 use super::key::Key;
 use super::kinds::*;
+use super::labels::Labels;
 use super::network::{DirectHosts, Networks, PROXY};
 use super::push::{Headers, Statuses, TARGET};
 use super::schedule::Schedule;
@@ -211,4 +212,9 @@ pub static SUBSCRIPTION: &[Key<SubscriptionSettings>] = &[
         "Which tries the history keeps. `failures` is every failed try, and the try that ends them."),
     key!("log_deliveries", log_deliveries, Flag, "false",
         "Logs every delivery and its outcome, with the event's id and key."),
+    key!("labels", labels, Labels, "",
+        "Text to find it by, with `label=NAME:VALUE` in a list."),
+    key!("monitored", monitored, Flag, "true",
+        "`false` for an endpoint that is someone else's to mend. Its findings are raised and published, but fail no \
+         `doctor` and match no shipped alert, and its metrics are summed with those of the others like it."),
 ];

@@ -8,6 +8,7 @@ mod fit;
 pub mod key;
 pub mod keys;
 pub mod kinds;
+mod labels;
 mod network;
 mod outage;
 mod postgres;
@@ -22,8 +23,9 @@ pub(crate) mod units;
 mod warnings;
 
 pub use attribute_globs::AttributeGlobs;
-pub use config::{Config, Origin, Resolved, SettingError, Table};
+pub use config::{Config, Detail, Origin, Resolved, SettingError, Table};
 pub use fit::{DeadLetterRoutes, GroupConflict, check_dead_letter_loop, group_conflicts};
+pub use labels::{LabelHash, label_hash};
 pub use outage::{OutageEnd, OutageTolerance};
 pub use postgres::{PostgresParameters, postgres_schema};
 pub use push::{MASK, mask_url};

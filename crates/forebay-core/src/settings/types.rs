@@ -249,6 +249,9 @@ pub struct SubscriptionSettings {
     pub history: Option<u64>,
     pub record_attempts: RecordAttempts,
     pub log_deliveries: bool,
+    pub labels: BTreeMap<String, String>,
+    /// False for an endpoint that is someone else's to mend.
+    pub monitored: bool,
 }
 
 /// How a subscription's events reach its consumer.
@@ -331,6 +334,8 @@ impl Default for SubscriptionSettings {
             history: None,
             record_attempts: RecordAttempts::Failures,
             log_deliveries: false,
+            labels: BTreeMap::new(),
+            monitored: true,
         }
     }
 }

@@ -39,7 +39,7 @@ fn a_diff_names_only_what_the_change_touches() {
     let first = updates(apply(&mut catalog, 1, set("a", json!({"topics": ["t"]}))));
     assert_eq!((first.topics.len(), first.subscriptions.len()), (1, 1));
     let second = updates(apply(&mut catalog, 2, set("b", json!({"topics": ["t"]}))));
-    assert!(second.topics.is_empty() && second.subscriptions.keys().eq(["b"]));
+    assert!(second.topics.is_empty() && second.subscriptions.keys().eq([&"b".into()]));
     let changed =
         updates(apply(&mut catalog, 3, Change::SetTopic("t".into(), Keys::Merge(json!({"retention": "1d"})))));
     assert!(changed.subscriptions.is_empty());
@@ -94,7 +94,7 @@ fn a_group_serves_one_subscription_and_an_orphan_gives_way_only_to_the_file() {
 
     let renamed = updates(apply(&mut catalog, 1, Change::Reload(on_redis(json!({"new": reader})))));
     assert_eq!(
-        (renamed.subscriptions["old"].entry.topics.len(), renamed.subscriptions["new"].entry.topics.len()),
+        (renamed.subscriptions["old"].entry.topics().count(), renamed.subscriptions["new"].entry.topics().count()),
         (0, 1)
     );
     assert!(catalog.subscriptions_with_feed("t").eq(["new"]));
@@ -117,7 +117,10 @@ fn stored(diff: Result<Diff, Refusal>) -> StoredChanges {
     let Updates { topics, subscriptions, .. } = updates(diff);
     StoredChanges {
         topics: topics.into_iter().map(|(name, update)| (name, update.entry.record)).collect(),
-        subscriptions: subscriptions.into_iter().map(|(name, update)| (name, Some(update.entry.record))).collect(),
+        subscriptions: subscriptions
+            .into_iter()
+            .map(|(name, update)| (name.to_string(), Some(update.entry.stored_record())))
+            .collect(),
     }
 }
 
@@ -154,4 +157,30 @@ fn what_the_file_declares_is_not_followed() {
     assert_eq!(follow(&mut ours, theirs.clone()), ["FollowTopic"]);
     theirs.subscriptions.insert("a".into(), None);
     assert!(ours.lacks_declared(&theirs) && ours.steps_to(theirs).is_empty());
+}
+
+#[test]
+fn a_routed_subscription_is_stored_as_any_other_and_a_reload_touches_it_only_if_it_changes() {
+    let (mut catalog, own) =
+        (Catalog::default(), json!({"topics": ["t"], "match": {"customer": "7"}, "timeout": "90s"}));
+    let made = updates(apply(&mut catalog, 1, set("s", own.clone())));
+    let (entry, record) = (&made.subscriptions["s"].entry, &made.subscriptions["s"].unsaved.as_ref().unwrap().record);
+    assert!(entry.definition.route().is_some() && entry.stored_record() == *record);
+    let stored = serde_json::to_value(record).unwrap();
+    assert_eq!((&stored["own"], &stored["settings"]), (&own, &own));
+    assert_eq!(entry.definition.whole().resolved.shown["max_attempts"], 6);
+
+    assert!(updates(apply(&mut catalog, 2, Change::Reload(Box::default()))).subscriptions.is_empty());
+    let mut config = Box::<forebay_core::settings::Config>::default();
+    config.default_subscription.insert("max_backlog".into(), 5.into());
+    let bounded = updates(apply(&mut catalog, 3, Change::Reload(config)));
+    let update = &bounded.subscriptions["s"];
+    assert!(
+        update.entry.definition.route().is_none()
+            && !update.is_new()
+            && update.entry.record.filter_changed_at.is_none()
+    );
+
+    let grouped = json!({"topics": ["t"], "match": {"customer": "7"}, "overflow": "drop-oldest", "group": "g"});
+    assert!(refusal(apply(&mut catalog, 4, set("other", grouped))).contains("group"));
 }

@@ -117,7 +117,8 @@ fn a_rotation_never_lengthens_an_overlap_and_drops_what_has_ended() {
         let diff = catalog.plan(Timestamp::from_seconds(second), change, |_| None)?;
         catalog.commit(&diff);
         let Diff::Set(updates) = diff else { panic!("not an update") };
-        let further = &updates.subscriptions["s"].entry.definition.settings().further_signing_secrets;
+        let definition = updates.subscriptions["s"].entry.definition.whole();
+        let further = &definition.settings().further_signing_secrets;
         Ok(further.iter().map(|secret| secret.until.since(Timestamp::MIN).as_secs()).collect())
     };
     let set = |keys: Value| Change::SetSubscription("s".into(), Keys::Merge(on_t(keys).into()));

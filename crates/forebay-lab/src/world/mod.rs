@@ -193,6 +193,7 @@ impl<'a> World<'a> {
 
     pub fn subscription_view(&self) -> SubscriptionView {
         SubscriptionView {
+            watch: Default::default(),
             name: self.plan.subscription_name.clone(),
             resolved: self.plan.subscription.clone(),
             declared: true,
@@ -215,6 +216,8 @@ impl<'a> World<'a> {
             ..TopicState::default()
         };
         let topic = TopicView {
+            unlisted_subscriptions: 0,
+            first_event_within: None,
             name: plan.topic_name.clone(),
             outbox: Default::default(),
             resolved: plan.topic.clone(),

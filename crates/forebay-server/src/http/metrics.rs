@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use axum::response::IntoResponse;
-use forebay::{CircuitState, Snapshot, State, SubscriptionStatus, Timestamp, TopicStatus};
+use forebay::{CircuitState, Snapshot, State, SubscriptionStatus, Timestamp, TopicStatus, Unmonitored};
 use forebay_core::stats::Histogram;
 use http::header::CONTENT_TYPE;
 use prometheus_client::collector::Collector;
@@ -51,6 +51,22 @@ const SUBSCRIPTION_COUNTERS: [Reading<SubscriptionStatus, u64>; 10] = [
     ("failed_tries", "Tries that failed.", |status| status.counters.failed_tries),
     ("filter_errors", "Events that the filter failed on.", |status| status.counters.filter_errors),
     ("breaker_openings", "Times the circuit breaker opened.", |status| status.counters.breaker_openings),
+];
+
+const UNMONITORED_GAUGES: [Reading<Unmonitored, f64>; 5] = [
+    ("lag", "Events due and not yet tried.", |sums| sums.ledger.lag as f64),
+    ("pending", "Events in flight or waiting for a retry.", |sums| sums.ledger.pending as f64),
+    ("delayed", "Events not yet due.", |sums| sums.ledger.delayed as f64),
+    ("dlq_depth", "Dead letters held.", |sums| sums.ledger.dead as f64),
+    ("lag_seconds", "How long the oldest unfinished event has been due.", |sums| sums.lag_seconds),
+];
+
+const UNMONITORED_COUNTERS: [Reading<Unmonitored, u64>; 5] = [
+    ("acked", "Events acknowledged.", |sums| sums.ledger.acked),
+    ("discarded", "Events dropped after their last attempt, or purged.", |sums| sums.ledger.discarded),
+    ("lost", "Events that a deadline, a bound or a trim took undelivered.", |sums| sums.ledger.lost),
+    ("tries", "Events handed to the consumer, retries included.", |sums| sums.tries),
+    ("failed_tries", "Tries that failed.", |sums| sums.failed_tries),
 ];
 
 const TOPIC_GAUGES: [Reading<TopicStatus, f64>; 6] = [
@@ -128,6 +144,31 @@ fn subscription_metrics(statuses: &[SubscriptionStatus], encoder: &mut Descripto
     gauges(encoder, "forebay_subscription_circuit_state", "1 for the breaker's state, 0 for the others.", circuits)?;
     let times = each().map(|(label, status)| ([label], &status.counters.delivery_time));
     histograms(encoder, "forebay_subscription_delivery_seconds", "The time from hand-out to outcome.", times)
+}
+
+/// The same few series however many subscriptions there are.
+pub(super) fn summed_metrics(sums: &Unmonitored, awake: usize, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
+    let help = "Subscriptions that have a worker; one with a match has none while it has nothing to do.";
+    encoder
+        .encode_descriptor("forebay_subscriptions_awake", help, None, MetricType::Gauge)?
+        .encode_gauge(&(awake as f64))?;
+    for (name, help, read) in UNMONITORED_GAUGES {
+        let name = format!("forebay_unmonitored_{name}");
+        encoder.encode_descriptor(&name, help, None, MetricType::Gauge)?.encode_gauge(&read(sums))?;
+    }
+    for (name, help, read) in UNMONITORED_COUNTERS {
+        let name = format!("forebay_unmonitored_{name}");
+        let mut counter = encoder.encode_descriptor(&name, help, None, MetricType::Counter)?;
+        counter.encode_counter::<NoLabelSet, _, u64>(&read(sums), None)?;
+    }
+    let count = |state| sums.states.iter().find(|(other, _)| *other == state).map_or(0.0, |(_, count)| *count as f64);
+    let states = STATES.map(|(state, name)| ([("state", name)], count(state)));
+    gauges(encoder, "forebay_unmonitored_subscriptions", "Subscriptions that are not monitored, by state.", states)?;
+    let findings = sums
+        .findings
+        .iter()
+        .map(|((code, severity), count)| ([("code", code.as_str()), ("severity", severity.as_str())], *count as f64));
+    gauges(encoder, "forebay_unmonitored_findings", "Their findings that are raised.", findings)
 }
 
 fn topic_metrics(statuses: &[TopicStatus], encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {

@@ -47,6 +47,7 @@ pub fn routes() -> Vec<Route> {
     routes.push(api::sources::list_route());
     routes.extend(api::consume::routes());
     routes.extend(api::topics::routes());
+    routes.extend(api::subscription_list::routes());
     routes.extend(api::subscriptions::routes());
     routes.extend(api::secrets::routes());
     routes.extend(api::dead_letters::routes());

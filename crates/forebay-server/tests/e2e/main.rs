@@ -47,6 +47,7 @@ mod rabbitmq;
 mod redis;
 mod refused_writes;
 mod repair;
+mod routed;
 mod search;
 mod serve;
 #[cfg(all(feature = "postgres", feature = "redis", feature = "rabbitmq", feature = "kafka"))]

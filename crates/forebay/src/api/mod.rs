@@ -5,6 +5,7 @@ mod consuming;
 mod dead_letters;
 mod declaring;
 mod history;
+mod listing;
 #[cfg(feature = "postgres")]
 mod migrating;
 mod operating;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 
+pub use self::listing::{SubscriptionPage, SubscriptionQuery};
 use self::start::Parts;
 use crate::audit::LIBRARY_ACTOR;
 use crate::{Action, Actor, Config, Error, LIST_MAX, Options, Result};
@@ -82,7 +84,7 @@ impl Forebay {
 
     /// Drains, and waits until nothing is in flight or `shutdown_grace` has passed since the drain began.
     pub async fn quiesce(&self) {
-        self.parts.subscriptions.quiesce(self.config().engine.shutdown_grace).await;
+        self.parts.subscriptions.quiesce(&self.parts.scheduler, self.config().engine.shutdown_grace).await;
     }
 
     /// Drains, lets deliveries in flight finish within `shutdown_grace`, records their outcomes and closes the store.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use forebay_backend::clock;
 use forebay_core::catalog::{Backlog, Catalog, Change};
+use forebay_core::settings::Detail;
 
 use super::Forebay;
 use crate::{Config, Difference, Result};
@@ -36,7 +37,7 @@ impl Forebay {
 
     /// `None` for a subscription that another server owns.
     fn backlog(&self, subscription: &str) -> Option<Backlog> {
-        let status = self.subscription(subscription).ok()?;
+        let status = self.status_of(&*self.parts.subscriptions.get_owned(subscription).ok()?, Detail::None);
         let age = Duration::try_from_secs_f64(status.lag_seconds).unwrap_or_default();
         Some(Backlog { events: status.ledger.backlog(), bytes: status.backlog_bytes, age })
     }

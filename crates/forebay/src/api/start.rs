@@ -29,7 +29,7 @@ use crate::publish::Publisher;
 use crate::reconcile::{Definitions, ReconcilerHandle, Registries, Requests};
 use crate::records::{Stored, Upgrade};
 use crate::sequencer::{SequencerServices, Sequencers};
-use crate::subscription::{Subscriptions, WorkerServices};
+use crate::subscription::{Routers, Scheduler, Subscriptions, WorkerServices};
 use crate::topic::Topics;
 use crate::transport::ConnectionLimit;
 use crate::types::Options;
@@ -37,6 +37,8 @@ use crate::{repair, server_id};
 
 /// How long a start waits for the subscriptions on a shared store to attach.
 const ATTACH_WAIT: Duration = Duration::from_secs(5);
+/// Deliveries begin sooner than a hundred thousand leases are claimed.
+const ROUTED_AWAITED_MAX: usize = 1000;
 
 /// Only the methods of [`super::Forebay`] see this. Each part is given just the others that it needs.
 pub(super) struct Parts {
@@ -58,7 +60,10 @@ pub(super) struct Parts {
     pub sequencers: Sequencers,
     pub audit: Audit,
     pub history: History,
+    pub scheduler: Arc<Scheduler>,
+    pub routers: Routers,
     _history_task: AbortOnDropHandle<()>,
+    _scheduler_task: AbortOnDropHandle<()>,
 }
 
 impl Parts {
@@ -92,7 +97,9 @@ impl Parts {
         let ((history, _history_task), audit) = (History::start(history_store, config.clone()), Audit(audit));
         let (topics, creations) = Topics::new();
         let publisher = Publisher::new(config.clone(), topics.clone());
+        let ((scheduler, _scheduler_task), routers) = (Scheduler::start(), Routers::default());
         let surveyor = Arc::new(Surveyor {
+            scheduler: scheduler.clone(),
             config: config.clone(),
             backends: backends.clone(),
             topics: topics.clone(),
@@ -101,9 +108,10 @@ impl Parts {
             history: history.clone(),
             monitor: Mutex::default(),
         });
+        let mut unsaved_findings = Default::default();
         let decoded_since = match &shared {
             None => {
-                surveyor.restore(&records)?;
+                unsaved_findings = surveyor.restore(&records)?;
                 // It is in use again, so its copy is out of date.
                 if let Some(mark) = records.iter().find(|record| record.kind == forebay_backend::MIGRATED_KIND) {
                     let _ = embedded.delete_record(&mark.kind, &mark.name).await;
@@ -140,7 +148,7 @@ impl Parts {
             backends: backends.clone(),
             topics: topics.clone(),
             subscriptions: subscriptions.clone(),
-            services: WorkerServices {
+            services: Arc::new(WorkerServices {
                 connections: ConnectionLimit::new(None),
                 decoded_since,
                 memory: memory.clone(),
@@ -149,7 +157,9 @@ impl Parts {
                 history: history.clone(),
                 repairs_found: repairs_found.clone(),
                 turn_queue: Default::default(),
-            },
+                scheduler: scheduler.clone(),
+                routers: routers.clone(),
+            }),
             audit: audit.clone(),
             scratch,
             advertise: advertise.into(),
@@ -164,7 +174,7 @@ impl Parts {
             catch_up: catch_up.clone(),
             advertise: registries.advertise.clone(),
         };
-        let definitions = shared.map_or(Definitions::Embedded(&records), |shared| Definitions::Shared(shared.catalog));
+        let definitions = shared.map_or(Definitions::Embedded(records), |shared| Definitions::Shared(shared.catalog));
         let requests = Requests { creations, catch_ups };
         let reconciler = ReconcilerHandle::start(registries, requests, options.config, definitions).await?;
         if let Some(announcer) = &announcer {
@@ -172,8 +182,12 @@ impl Parts {
             surveyor.monitor().restore(inherited);
             let _ = timeout(ATTACH_WAIT, attached_to_store(&config.get().engine.store, &topics, &subscriptions)).await;
         }
-        let survey_task =
-            AbortOnDropHandle::new(tokio::spawn(surveyor.clone().run(publisher.clone(), store, announcer)));
+        let survey_task = AbortOnDropHandle::new(tokio::spawn(surveyor.clone().run(
+            publisher.clone(),
+            store,
+            announcer,
+            unsaved_findings,
+        )));
         let repair_task = AbortOnDropHandle::new(tokio::spawn(repair::supervise(subscriptions.clone(), found)));
         Ok(Self {
             config,
@@ -193,7 +207,10 @@ impl Parts {
             catch_up,
             audit,
             history,
+            scheduler,
+            routers,
             _history_task,
+            _scheduler_task,
         })
     }
 }
@@ -214,7 +231,12 @@ fn connect_store(options: &Options, scratch: &Path, server: &str, backends: &Bac
 async fn attached_to_store(store: &str, topics: &Topics, subscriptions: &Subscriptions) {
     let (mut topics, mut subscriptions) = (topics.all(), subscriptions.all());
     topics.retain(|topic| *topic.backend_name == *store && topic.exists());
-    subscriptions.retain(|subscription| subscription.config().shared_backends().all(|backend| **backend == *store));
+    let mut routed = 0;
+    subscriptions.retain(|subscription| {
+        routed += usize::from(subscription.is_routed());
+        (routed <= ROUTED_AWAITED_MAX || !subscription.is_routed())
+            && subscription.brief_config().shared_backends().all(|backend| **backend == *store)
+    });
     let attaching = subscriptions.iter().map(|subscription| async {
         subscription.claims_answered().await;
         subscription.all_feeds_steady().await;

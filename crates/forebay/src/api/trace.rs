@@ -18,6 +18,9 @@ use crate::{Attempt, AttemptOutcome, AttemptQuery, Error, Event, Forebay, Result
 
 /// Of more tries than this by one subscription, a trace has the newest.
 const HISTORY_MAX: usize = 1000;
+/// Of more routed subscriptions than this, a trace has only those whose `match` accepts the event, up to a limit.
+const ROUTED_ASKED_MAX: usize = 100;
+const ACCEPTING_ASKED_MAX: usize = 1000;
 /// A broker stamps an event by its own clock, which may be ahead of this server's.
 const CLOCK_SLACK: Duration = Duration::from_secs(3600);
 
@@ -28,8 +31,7 @@ impl Forebay {
         let topic = self.parts.topics.get(name)?;
         topic.require(Capability::Browse)?;
         let event = topic.prepared().await?.event(id).await?;
-        let names = topic.subscribers();
-        let subscribers: Vec<_> = names.iter().filter_map(|name| self.parts.subscriptions.find(name)).collect();
+        let subscribers = self.traced_subscribers(&topic, event.as_deref());
         let states = join_all(subscribers.iter().map(|subscription| locate(subscription, &topic, id, false))).await;
         let missing = || Error::NotFound(format!("the topic {name} holds no event with the id {id:?}"));
         let event = event.or_else(|| states.iter().find_map(letter_of)).ok_or_else(missing)?;
@@ -41,6 +43,21 @@ impl Forebay {
             subscriptions.push(whereabouts(subscription, &topic, &event, state, history).await);
         }
         Ok(Trace { event, subscriptions })
+    }
+
+    /// Asking a routed subscription wakes it.
+    fn traced_subscribers(&self, topic: &Arc<Topic>, event: Option<&Event>) -> Vec<Arc<Subscription>> {
+        let ((unrouted, routed), find) =
+            (topic.unrouted_subscribers(), |name: &str| self.parts.subscriptions.find(name));
+        let Some(event) = event.filter(|_| routed > ROUTED_ASKED_MAX) else {
+            return topic.subscribers().iter().filter_map(|name| find(name)).collect();
+        };
+        let mut subscribers = self.parts.routers.accepting(topic, event);
+        subscribers.sort_by(|one, other| one.name.cmp(&other.name));
+        subscribers.truncate(ACCEPTING_ASKED_MAX);
+        subscribers.extend(unrouted.iter().filter_map(|name| find(name)));
+        subscribers.sort_by(|one, other| one.name.cmp(&other.name));
+        subscribers
     }
 
     /// Oldest first. Where the event stands is worth telling even when the history cannot be read.

@@ -3,6 +3,7 @@
 //! Each deletion returns false if another server's change came first, and it must be planned again.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use forebay_backend::{self as backend, FeedSpec, Writes};
 use forebay_core::attachment::Hold;
@@ -29,6 +30,8 @@ impl Reconciler {
             .subscriptions_with_feed(name)
             .filter_map(|name| self.registries.subscriptions.find(name))
             .collect();
+        // Or all that the sleepers have passed over would be counted as lost.
+        self.registries.services.routers.store_cursors(&topic).await;
         let hold = Hold::DeletingTopic(topic.name.clone());
         join_all(subscriptions.iter().map(|subscription| subscription.detach(hold.clone()))).await;
         let erased = self.erase_topic(&topic, author).await;
@@ -91,7 +94,8 @@ impl Reconciler {
         config.topics.iter().for_each(|topic| topic.remove_subscriber(name));
         let releasing = self.ownerships.values().map(|ownership| ownership.remove(&subscription.name));
         let _ = timeout(BROKER_WAIT, join_all(releasing)).await;
-        self.refresh_topics(config.topics.iter().map(|topic| topic.name.clone()).collect()).await?;
+        let forwarded = config.settings().retry.dead_letter_topic.as_deref().map(Arc::from);
+        self.refresh_topics(config.topics.iter().map(|topic| topic.name.clone()).chain(forwarded).collect()).await?;
         erased
     }
 

@@ -18,7 +18,7 @@ use forebay_core::dispatcher::Control;
 use forebay_core::history::{Action, Actor, AuditEntry};
 use forebay_core::settings::{Config, EMBEDDED};
 use futures_util::FutureExt;
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use serde_json::json;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
@@ -45,7 +45,7 @@ pub(crate) struct Registries {
     pub backends: Backends,
     pub topics: Topics,
     pub subscriptions: Subscriptions,
-    pub services: WorkerServices,
+    pub services: Arc<WorkerServices>,
     pub audit: Audit,
     /// A directory for brokers' scratch files.
     pub scratch: PathBuf,
@@ -62,8 +62,8 @@ pub(crate) struct Requests {
 }
 
 /// Where the definitions of earlier runs are.
-pub(crate) enum Definitions<'a> {
-    Embedded(&'a [Record]),
+pub(crate) enum Definitions {
+    Embedded(Vec<Record>),
     Shared(Arc<dyn SharedCatalog>),
 }
 
@@ -115,7 +115,7 @@ impl ReconcilerHandle {
         registries: Registries,
         requests: Requests,
         config: Config,
-        definitions: Definitions<'_>,
+        definitions: Definitions,
     ) -> Result<Self> {
         let mut reconciler = Reconciler {
             catalog: Catalog::default(),
@@ -171,11 +171,11 @@ impl ReconcilerHandle {
 
 impl Reconciler {
     /// False as for [`Self::try_change`].
-    async fn start_from(&mut self, config: Config, records: &[Record]) -> Result<bool> {
-        let stored = Records { topics: Stored::among(records)?, subscriptions: Stored::among(records)? };
-        self.stored_controls = Stored::among(records)?;
+    async fn start_from(&mut self, config: Config, records: Vec<Record>) -> Result<bool> {
+        self.stored_controls = Stored::among(&records)?;
         // The very first start has no earlier definitions to have changed.
         let actor = (!records.is_empty()).then(|| Actor::new(FILE_ACTOR));
+        let stored = Records { topics: Stored::among(&records)?, subscriptions: Stored::taken_from(records)? };
         let started = self.try_change(Change::Start(Box::new(config), stored), actor.as_ref()).await;
         self.stored_controls.clear();
         Ok(started?.is_some())
@@ -287,15 +287,18 @@ impl Reconciler {
 
     async fn stop(&mut self) {
         self.preparers.clear();
-        let subscriptions = self.registries.subscriptions.all();
+        let WorkerServices { scheduler, routers, .. } = &*self.registries.services;
+        // Those that sleep have stored all but their cursors, and their leases end with their back end.
+        let (subscriptions, topics) = (scheduler.awake(), self.registries.topics.all());
         let run_here: Vec<_> = subscriptions.iter().filter(|subscription| subscription.has_its_leases()).collect();
         let stopping = subscriptions.iter().map(|subscription| async {
             let _ = subscription.ask(Message::SaveControl).await;
             subscription.detach(Hold::Stopping).await;
             join_all(self.ownerships.values().map(|ownership| ownership.remove(&subscription.name))).await;
         });
-        let _ = timeout(STOP_WAIT, join_all(stopping)).await;
-        subscriptions.iter().for_each(|subscription| subscription.abort());
+        let storing = join_all(topics.iter().map(|topic| routers.store_cursors(topic)));
+        let _ = timeout(STOP_WAIT, join(join_all(stopping), storing)).await;
+        self.registries.subscriptions.all().iter().for_each(|subscription| subscription.abort());
         let history = &self.registries.services.history;
         run_here.iter().for_each(|subscription| history.sample_detached(|now| subscription.view(now)));
         history.close().await;

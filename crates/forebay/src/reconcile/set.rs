@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use forebay_backend::{Backend, BrokerSpec, Writes};
-use forebay_core::catalog::{DefinedBy, Diff, SubscriptionEntry, TopicEntry, TopicUsage, Updates, blame_stored};
+use forebay_core::catalog::{DefinedBy, Diff, SubscriptionUpdate, TopicEntry, TopicUsage, Updates, blame_stored};
 use forebay_core::dispatcher::Control;
 use forebay_core::names::is_own_topic;
-use forebay_core::settings::{Config, CreateTopics, SettingError};
+use forebay_core::settings::{Config, CreateTopics, Detail, SettingError};
 use futures_util::future::{join_all, try_join_all};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -18,8 +18,11 @@ use crate::push::Target;
 use crate::records::Stored;
 use crate::schema::Schema;
 use crate::server_id;
-use crate::subscription::{Message, Subscription, SubscriptionConfig};
+use crate::subscription::{Message, Subscription, feed_spec};
 use crate::topic::{Topic, TopicConfig, compile_schema};
+
+/// Of routed subscriptions that have work, a change waits for this many to attach.
+const ATTACHED_MAX: usize = 1000;
 
 /// What has been built for some updates, and is not in use yet.
 #[derive(Default)]
@@ -42,10 +45,10 @@ impl Reconciler {
             return Ok(false);
         }
         let created = updates.subscriptions.iter().filter(|(name, update)| match is_author {
-            true => update.stored.is_none(),
+            true => update.is_new(),
             false => self.registries.subscriptions.find(name).is_none(),
         });
-        let created = created.map(|(name, _)| name.clone()).collect();
+        let created = created.map(|(name, _)| name.to_string()).collect();
         self.registries.services.history.begin(created, is_author).await;
 
         self.catalog.commit(diff);
@@ -56,11 +59,22 @@ impl Reconciler {
         let mut touched_topics: BTreeSet<_> = built.topics.iter().map(|(topic, _)| topic.name.clone()).collect();
         built.topics.into_iter().for_each(|(topic, config)| self.install_topic(topic, config, author));
         let mut subscriptions = Vec::new();
-        for (name, update) in &updates.subscriptions {
-            subscriptions.push(self.install_subscription(name, &update.entry, author, &mut touched_topics));
+        for update in updates.subscriptions.values() {
+            subscriptions.push(self.install_subscription(update, author, &mut touched_topics));
         }
         self.refresh_topics(touched_topics).await?;
-        join_all(subscriptions.iter().map(|subscription| subscription.local_feeds_steady())).await;
+        let mut to_attach = Vec::from_iter(subscriptions.extract_if(.., |subscription| !subscription.is_routed()));
+        // Whoever sets a single routed one waits for it themselves, and so holds up no other change.
+        let local = subscriptions
+            .into_iter()
+            .filter(|it| updates.config.is_some() && !self.ownerships.keys().any(|backend| it.shares(backend)));
+        let most = to_attach.len() + ATTACHED_MAX;
+        for subscription in Vec::from_iter(local) {
+            if subscription.loaded().await && to_attach.len() < most {
+                to_attach.push(subscription);
+            }
+        }
+        join_all(to_attach.iter().map(|subscription| subscription.local_feeds_steady())).await;
         Ok(true)
     }
 
@@ -84,7 +98,17 @@ impl Reconciler {
         }
         for (name, update) in &updates.subscriptions {
             let definition = &update.entry.definition;
-            let prepared = Target::prepare(name, definition, &self.registries.services.connections);
+            // This would double the time to start with many, and has passed before.
+            if definition.route().is_some()
+                && definition.defined_by == DefinedBy::Api
+                && !definition.has_target_ca
+                && update.unsaved.is_none()
+                && updates.config.is_some()
+            {
+                continue;
+            }
+            let prepared =
+                Target::prepare(name, &definition.unpack(Detail::None), &self.registries.services.connections);
             prepared.map_err(|error| blame(error, definition.defined_by == DefinedBy::File))?;
         }
         for (name, settings) in config.backends.iter().filter(|(name, _)| self.registries.backends.get(name).is_none())
@@ -132,12 +156,9 @@ impl Reconciler {
             records.push(record.to_record(name)?);
         }
         for (name, update) in &updates.subscriptions {
-            let is_declared = update.entry.definition.defined_by == DefinedBy::File;
-            if update.stored.as_ref() != Some(&update.entry.record) || (restates && is_declared) {
-                records.push(update.entry.record.to_record(name)?);
-            }
+            records.extend(update.unsaved.as_ref().map(|unsaved| unsaved.record.to_record(name)).transpose()?);
             // The owner of an earlier one of this name may have stored its control after the deletion.
-            deleted.extend(update.stored.is_none().then(|| (Control::KIND.to_owned(), name.clone())));
+            deleted.extend(update.is_new().then(|| (Control::KIND.to_owned(), name.to_string())));
         }
         match &mut self.sharing {
             _ if records.is_empty() => Ok(true),
@@ -173,64 +194,64 @@ impl Reconciler {
         self.registries.topics.insert(topic);
     }
 
-    /// Adds to `touched_topics` those that it reads now, or did until now.
+    /// Adds to `touched_topics` those that it uses now, or did until now.
     fn install_subscription(
         &mut self,
-        name: &str,
-        entry: &SubscriptionEntry,
+        update: &SubscriptionUpdate,
         author: Author,
         touched_topics: &mut BTreeSet<Arc<str>>,
     ) -> Arc<Subscription> {
-        let topics =
-            |names: &[String]| names.iter().filter_map(|name| self.registries.topics.including_deleted(name)).collect();
-        let config = Arc::new(SubscriptionConfig {
-            name: name.into(),
-            definition: entry.definition.clone(),
-            filter_changed_at: entry.record.filter_changed_at,
-            topics: topics(&entry.topics),
-            former_topics: topics(&entry.record.former_topics),
-        });
+        let (entry, name) = (&update.entry, &update.entry.definition.name);
+        let find = |name: &str| self.registries.topics.including_deleted(name);
         let running = self.registries.subscriptions.find(name);
-        let before = running.as_ref().map(|running| running.config());
-        if config.definition.is_orphan() && before.as_ref().is_none_or(|before| !before.definition.is_orphan()) {
+        let before = running.as_ref().map(|running| running.entry());
+        if entry.definition.is_orphan() && before.as_ref().is_none_or(|before| !before.definition.is_orphan()) {
             tracing::warn!(
-                subscription = name,
+                subscription = &**name,
                 "the subscription has left the file; its backlog is kept until it is deleted"
             );
         }
-        // No one waits for a feed at a broker to attach, so its position must exist before the next publish.
-        let is_joined = |topic: &&Arc<Topic>| before.as_ref().is_none_or(|before| !before.reads(&topic.name));
-        let joined = config.topics.iter().filter(is_joined).filter(|topic| !topic.kind.is_local());
-        // That is for the server that made it: by the time that another did so, it could have been deleted.
-        if author == Author::ThisServer {
-            joined.for_each(|topic| topic.create_subscription_soon(config.feed_spec()));
+        let (topics, is_routed) = (Vec::from_iter(entry.topics().filter_map(find)), entry.definition.route().is_some());
+        // No one waits for a feed at a broker to attach, so its position must exist before the next publish. That is for
+        // the server that made it: by the time that another did so, it could have been deleted.
+        if author == Author::ThisServer && (!is_routed || update.unsaved.is_some()) {
+            let joined = topics.iter().filter(|topic| before.as_ref().is_none_or(|before| !before.reads(&topic.name)));
+            let spec = || feed_spec(name, entry.definition.unpack(Detail::None).settings());
+            joined.filter(|topic| !topic.kind.is_local()).for_each(|topic| topic.create_subscription_soon(spec()));
         }
 
-        let subscription = match running {
-            Some(running) => {
-                running.configure(config.clone());
+        let was_shared =
+            Vec::from_iter(self.ownerships.keys().map(|backend| running.as_ref().is_some_and(|it| it.shares(backend))));
+        let subscription = match running.zip(before.as_ref()) {
+            Some((running, before)) => {
+                running.configure(entry.clone(), &find);
+                self.registries.subscriptions.note_change(&before.definition, &entry.definition);
                 running
             }
             None => {
-                let control = self.stored_controls.get(name).copied().unwrap_or_default();
-                let started = Arc::new(Subscription::start(config.clone(), control, self.registries.services.clone()));
+                let control = self.stored_controls.get(&**name).copied().unwrap_or_default();
+                let started = Subscription::start(entry.clone(), &find, control, self.registries.services.clone());
                 self.registries.subscriptions.insert(started.clone());
                 started
             }
         };
-        for topic in before.iter().flat_map(|before| &before.topics).filter(|topic| !config.reads(&topic.name)) {
+        for topic in
+            before.iter().flat_map(|before| before.topics()).filter(|topic| !entry.reads(topic)).filter_map(find)
+        {
             topic.remove_subscriber(name);
             touched_topics.insert(topic.name.clone());
         }
-        for topic in &config.topics {
-            topic.add_subscriber(&subscription.name, subscription.blocking_bound());
+        for topic in topics {
+            topic.add_subscriber(name, is_routed, subscription.blocking_bound());
             touched_topics.insert(topic.name.clone());
         }
-        for (backend, ownership) in &self.ownerships {
-            if config.shared_backends().any(|used| used == backend) {
+        let forwarded = before.iter().chain([entry]).filter_map(|entry| entry.definition.dead_letter_topic.as_deref());
+        touched_topics.extend(forwarded.map(Arc::from));
+        for ((backend, ownership), was_shared) in self.ownerships.iter().zip(was_shared) {
+            if subscription.shares(backend) {
                 ownership.add(subscription.clone());
-            } else if before.as_ref().is_some_and(|before| before.shared_backends().any(|used| used == backend)) {
-                drop(ownership.remove(&subscription.name));
+            } else if was_shared {
+                drop(ownership.remove(name));
             }
         }
         subscription

@@ -152,7 +152,8 @@ impl Reconciler {
         if revision != sharing.revision {
             return Ok(None);
         }
-        let stored = Records { topics: Stored::among(&writes.saved)?, subscriptions: Stored::among(&writes.saved)? };
+        let stored =
+            Records { topics: Stored::among(&writes.saved)?, subscriptions: Stored::taken_from(writes.saved)? };
         let refusals = std::mem::take(&mut sharing.refusals);
         let applied = self.try_change(Change::Start(config, stored), actor).await;
         match applied {
@@ -195,9 +196,9 @@ impl Reconciler {
                 return Err(Error::Unavailable("a copy into it is unfinished; run forebay migrate again".into()));
             }
             if let Some(at) = Upgrade::recorded(Upgrade::CLOUDEVENTS, records)? {
-                self.registries.services.decoded_since = at;
+                Arc::make_mut(&mut self.registries.services).decoded_since = at;
             }
-            let started = self.start_from(config.clone(), records).await;
+            let started = self.start_from(config.clone(), changes.writes.saved).await;
             // It may have failed at its audit entry, with everything running.
             if self.catalog.config().has_shared_store() {
                 self.sharing().unstarted = None;

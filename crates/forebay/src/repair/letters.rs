@@ -58,7 +58,8 @@ impl LetterScan {
 
     /// Leaves out the letters that a running redrive has selected, since its caller was told that they are redriven.
     pub async fn sparing_redrives(mut self) -> Result<Self> {
-        for repair in self.subscription.repairs().of(&self.topic.name).unwrap_or_default().iter() {
+        for repair in self.subscription.repairs().and_then(|list| list.of(&self.topic.name)).unwrap_or_default().iter()
+        {
             let Remaining::Letters { after, through } = repair.remaining else { continue };
             let selector = selector(subject(&self.subscription), &repair.selection).await?;
             self.query.needs_events |= selector.needs_events();

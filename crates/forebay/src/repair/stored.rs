@@ -12,7 +12,8 @@ use crate::topic::Topic;
 
 /// Each feed's parts, as last seen. Another server's are no business of this one.
 pub(super) fn parts(subscription: &Subscription) -> Vec<(Arc<Topic>, Arc<[Repair]>)> {
-    let (config, list) = (subscription.config(), subscription.repairs());
+    let Some(list) = subscription.repairs() else { return Vec::new() };
+    let config = subscription.brief_config();
     let of = |topic: &Arc<Topic>| list.of(&topic.name).map(|parts| (topic.clone(), parts));
     config.all_topics().filter_map(of).filter(|_| subscription.owner_elsewhere().is_none()).collect()
 }
@@ -76,7 +77,7 @@ async fn change(
     edit: impl FnOnce(&mut Vec<Repair>) -> Option<RepairStep> + Send + 'static,
     then: impl FnOnce() + Send + 'static,
 ) -> Result<()> {
-    let (list, name) = (subscription.repairs().clone(), topic.name.clone());
+    let (list, name) = (subscription.repairs_to_change(), topic.name.clone());
     let changing = subscription.with_feed(topic, move |feed| {
         Box::pin(async move {
             let mut parts = feed.repairs().to_vec();

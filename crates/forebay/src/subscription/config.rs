@@ -3,11 +3,26 @@
 use std::sync::Arc;
 
 use forebay_backend::FeedSpec;
-use forebay_core::catalog::SubscriptionDefinition;
-use forebay_core::settings::SubscriptionSettings;
+use forebay_core::catalog::{SubscriptionDefinition, SubscriptionEntry};
+use forebay_core::settings::{Detail, SubscriptionSettings};
 use forebay_core::time::Timestamp;
 
+use super::routing::Membership;
 use crate::topic::Topic;
+
+/// One of a subscription's topics. Those that it reads come before those that it has left.
+pub(crate) struct Link {
+    pub topic: Arc<Topic>,
+    pub is_former: bool,
+    /// If it is routed, and reads the topic.
+    pub membership: Option<Arc<Membership>>,
+}
+
+impl Link {
+    pub fn needs_lease(&self) -> bool {
+        self.topic.kind.is_shared() && (!self.is_former || self.topic.kind.keeps_former_feeds())
+    }
+}
 
 pub(crate) struct SubscriptionConfig {
     pub name: Arc<str>,
@@ -17,23 +32,36 @@ pub(crate) struct SubscriptionConfig {
     pub topics: Vec<Arc<Topic>>,
     /// Those that it has left, and whose backlog it keeps.
     pub former_topics: Vec<Arc<Topic>>,
+    pub is_routed: bool,
+    links: Arc<[Link]>,
 }
 
 impl SubscriptionConfig {
+    pub(super) fn new(entry: &SubscriptionEntry, links: &Arc<[Link]>, detail: Detail) -> Self {
+        let topics = |is_former| {
+            links.iter().filter(|link| link.is_former == is_former).map(|link| link.topic.clone()).collect()
+        };
+        Self {
+            name: entry.definition.name.clone(),
+            definition: entry.definition.unpack(detail),
+            filter_changed_at: entry.record.filter_changed_at,
+            topics: topics(false),
+            former_topics: topics(true),
+            is_routed: entry.definition.route().is_some(),
+            links: links.clone(),
+        }
+    }
+
+    pub(super) fn membership(&self, topic: &str) -> Option<&Arc<Membership>> {
+        self.links.iter().find(|link| *link.topic.name == *topic)?.membership.as_ref()
+    }
+
     pub fn settings(&self) -> &SubscriptionSettings {
         self.definition.settings()
     }
 
     pub fn feed_spec(&self) -> FeedSpec {
-        let SubscriptionSettings { group, start, .. } = self.settings();
-        FeedSpec {
-            subscription: self.name.to_string(),
-            group: group.clone(),
-            start: *start,
-            sealed: false,
-            is_routed: false,
-            lease: None,
-        }
+        feed_spec(&self.name, self.settings())
     }
 
     pub fn reads(&self, topic: &str) -> bool {
@@ -42,12 +70,23 @@ impl SubscriptionConfig {
 
     /// The back ends at which it needs a lease, perhaps with repeats.
     pub fn shared_backends(&self) -> impl Iterator<Item = &Arc<str>> {
-        let former = self.former_topics.iter().filter(|topic| topic.kind.keeps_former_feeds());
-        self.topics.iter().chain(former).filter(|topic| topic.kind.is_shared()).map(|topic| &topic.backend_name)
+        self.links.iter().filter(|link| link.needs_lease()).map(|link| &link.topic.backend_name)
     }
 
     /// Those that it reads, then those that it has left.
     pub fn all_topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
         self.topics.iter().chain(&self.former_topics)
+    }
+}
+
+pub(crate) fn feed_spec(name: &str, settings: &SubscriptionSettings) -> FeedSpec {
+    let SubscriptionSettings { group, start, .. } = settings;
+    FeedSpec {
+        subscription: name.to_string(),
+        group: group.clone(),
+        start: *start,
+        sealed: false,
+        is_routed: false,
+        lease: None,
     }
 }

@@ -1,36 +1,43 @@
 //! A running subscription. Its worker alone has its dispatcher: others send it messages, and read what it publishes.
+//! A routed one sleeps without a worker while it has no work, and a message wakes it.
 
 mod config;
+mod loading;
 mod message;
 mod registry;
 mod repairs;
+mod routing;
+mod scheduler;
+mod sleeping;
+mod state;
 mod status;
+mod surveying;
 #[cfg(test)]
 mod tests;
 mod turn_queue;
 mod worker;
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Weak};
 
-use forebay_backend::{CatalogStore, Feed, Lease};
+use forebay_backend::{CatalogStore, Feed, Lease, clock};
 use forebay_core::attachment::Hold;
-use forebay_core::diagnosis::SubscriptionView;
-use forebay_core::dispatcher::Control;
+use forebay_core::catalog::SubscriptionEntry;
+use forebay_core::dispatcher::{Control, Sleep};
+use forebay_core::settings::Detail;
 use forebay_core::time::Timestamp;
 use futures_util::future::BoxFuture;
-use parking_lot::RwLock;
-use tokio::sync::{mpsc, oneshot, watch};
-use tokio_util::task::AbortOnDropHandle;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
 
-pub(crate) use self::config::SubscriptionConfig;
+use self::config::Link;
+pub(crate) use self::config::{SubscriptionConfig, feed_spec};
 use self::message::Operation;
 pub(crate) use self::message::{Message, Reply, Seek};
 pub(crate) use self::registry::Subscriptions;
 use self::repairs::RepairList;
-use self::status::Status;
-use self::worker::Worker;
+pub(crate) use self::routing::Routers;
+pub(crate) use self::scheduler::Scheduler;
+use self::state::State;
 use crate::backends::BROKER_WAIT;
 use crate::error::{Error, Result};
 use crate::history::History;
@@ -56,47 +63,140 @@ pub(crate) struct WorkerServices {
     pub turn_queue: turn_queue::TurnQueue,
     /// Takes the name of a subscription that has attached a feed with repairs to run.
     pub repairs_found: mpsc::UnboundedSender<Arc<str>>,
+    pub scheduler: Arc<Scheduler>,
+    pub routers: Routers,
 }
 
 pub(crate) struct Subscription {
     pub name: Arc<str>,
-    bound: Arc<BlockingBound>,
-    config: RwLock<Arc<SubscriptionConfig>>,
-    status: Arc<Status>,
-    /// By shared back end, once that has answered a claim.
-    owners: watch::Sender<BTreeMap<Arc<str>, Owner>>,
-    /// Unbounded, but each sender waits for its answer.
-    inbox: mpsc::UnboundedSender<Message>,
-    worker: AbortOnDropHandle<()>,
+    this: Weak<Self>,
+    services: Arc<WorkerServices>,
+    state: Mutex<State>,
+}
+
+/// Its topics by name, also deleted ones.
+pub(crate) type FindTopic<'a> = &'a dyn Fn(&str) -> Option<Arc<Topic>>;
+
+/// Keeps each membership of `before` whose topic and `match` stay.
+fn links(
+    this: &Weak<Subscription>,
+    routers: &Routers,
+    entry: &SubscriptionEntry,
+    find: FindTopic,
+    before: Option<&State>,
+) -> Arc<[Link]> {
+    let rule = entry.definition.route();
+    let kept = before.filter(|before| before.entry.definition.route() == rule).map_or(&[][..], |before| &before.links);
+    let read = entry.topics().filter_map(find).map(|topic| {
+        let kept = kept.iter().find(|link| Arc::ptr_eq(&link.topic, &topic)).and_then(|link| link.membership.clone());
+        let membership = kept.or_else(|| Some(routers.join(&topic, rule?, this.clone())));
+        Link { topic, is_former: false, membership }
+    });
+    let former = entry.record.former_topics.iter().filter_map(|name| find(name));
+    read.chain(former.map(|topic| Link { topic, is_former: true, membership: None })).collect()
 }
 
 impl Subscription {
-    pub fn start(config: Arc<SubscriptionConfig>, control: Control, services: WorkerServices) -> Self {
-        let name = config.name.clone();
-        let bound = Arc::new(BlockingBound::new(name.clone()));
-        let (worker, status) = Worker::new(config.clone(), control, bound.clone(), services);
-        let (inbox, messages) = mpsc::unbounded_channel();
-        let worker = AbortOnDropHandle::new(tokio::spawn(worker.run(messages)));
-        Self { name, bound, config: RwLock::new(config), status, owners: watch::Sender::default(), inbox, worker }
+    pub fn start(
+        entry: Arc<SubscriptionEntry>,
+        find: FindTopic,
+        control: Control,
+        services: Arc<WorkerServices>,
+    ) -> Arc<Self> {
+        let started = Arc::new_cyclic(|this| {
+            let (name, links) = (entry.definition.name.clone(), links(this, &services.routers, &entry, find, None));
+            Self {
+                name,
+                this: this.clone(),
+                services,
+                state: Mutex::new(State::new(entry, links, Sleep::new(control))),
+            }
+        });
+        started.run(&mut started.state.lock());
+        started
     }
 
+    fn run(&self, state: &mut State) {
+        if state.is_routed() { self.schedule(state) } else { self.wake(state, None) }
+    }
+
+    /// What is at hand of its definition.
+    pub fn entry(&self) -> Arc<SubscriptionEntry> {
+        self.state.lock().entry.clone()
+    }
+
+    /// This resolves a routed one's settings afresh, so it is not for all subscriptions at once.
     pub fn config(&self) -> Arc<SubscriptionConfig> {
-        self.config.read().clone()
+        self.config_with(Detail::All)
     }
 
-    pub fn configure(&self, config: Arc<SubscriptionConfig>) {
-        *self.config.write() = config.clone();
-        self.tell(Message::Configure(config));
+    /// A routed one's `definition.resolved` has the settings alone.
+    pub fn brief_config(&self) -> Arc<SubscriptionConfig> {
+        self.config_with(Detail::None)
+    }
+
+    fn config_with(&self, detail: Detail) -> Arc<SubscriptionConfig> {
+        let state = self.state.lock();
+        match state.worker.as_ref().filter(|_| detail == Detail::None || !state.is_routed()) {
+            Some(running) => running.config.clone(),
+            None => Arc::new(SubscriptionConfig::new(&state.entry, &state.links, detail)),
+        }
+    }
+
+    pub fn configure(&self, entry: Arc<SubscriptionEntry>, find: FindTopic) {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        let links = links(&self.this, &self.services.routers, &entry, find, Some(state));
+        let route = |link: &Link| (Arc::as_ptr(&link.topic), link.is_former, link.membership.as_ref().map(Arc::as_ptr));
+        let is_rerouted = !links.iter().map(route).eq(state.links.iter().map(route));
+        // A worker then stores how far the old `match` has got, and takes the change as it would if it had never slept.
+        if state.is_placed
+            && state.may_attach()
+            && (is_rerouted || !state.sleep.as_ref().is_some_and(Sleep::has_only_counts))
+        {
+            self.wake(state, None);
+        }
+        let changes_mode = state.entry.definition.mode != entry.definition.mode || entry.definition.counts_absence;
+        if is_rerouted || changes_mode {
+            self.unload(state);
+        }
+        (state.entry, state.links) = (entry, links);
+        if let Some(running) = &mut state.worker {
+            running.config = Arc::new(SubscriptionConfig::new(&state.entry, &state.links, Detail::None));
+            let _ = running.inbox.send(Message::Configure(running.config.clone()));
+            state.sleep.take_if(|_| is_rerouted);
+        } else {
+            state.sleep.iter_mut().filter(|_| is_rerouted).for_each(|sleep| sleep.forget_feeds(clock::steady()));
+            self.run(state);
+        }
+        self.queue_survey_if_watched(state);
     }
 
     /// What its topics' publishers must reserve room with, if its settings say that they must.
     pub fn blocking_bound(&self) -> Option<Arc<BlockingBound>> {
-        self.config().settings().blocks_publishers().then(|| self.bound.clone())
+        let state = self.state.lock();
+        state
+            .worker
+            .as_ref()
+            .filter(|running| running.config.settings().blocks_publishers())
+            .map(|running| running.bound.clone())
     }
 
     /// A worker that has ended needs no telling.
     pub fn tell(&self, message: Message) {
-        let _ = self.inbox.send(message);
+        let mut state = self.state.lock();
+        match &message {
+            Message::Hold(hold) if !state.holds.contains(hold) => {
+                state.holds = state.holds.iter().chain([hold]).cloned().collect()
+            }
+            Message::Lift(hold) => state.holds = state.holds.iter().filter(|other| *other != hold).cloned().collect(),
+            _ => {}
+        }
+        let message = if state.worker.is_some() { Some(message) } else { self.take_asleep(&mut state, message) };
+        if let Some(message) = message {
+            self.wake(&mut state, None);
+            state.worker.iter().zip([message]).for_each(|(running, message)| drop(running.inbox.send(message)));
+        }
     }
 
     pub async fn ask<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Result<T> {
@@ -125,8 +225,14 @@ impl Subscription {
         Ok(answer.await.map_err(detached)??)
     }
 
-    pub fn repairs(&self) -> &RepairList {
-        &self.status.repairs
+    /// `None` if it has none.
+    pub fn repairs(&self) -> Option<RepairList> {
+        self.state.lock().repairs.clone().filter(RepairList::has_any)
+    }
+
+    /// It does not fall asleep while this is held.
+    pub fn repairs_to_change(&self) -> RepairList {
+        self.state.lock().repairs.get_or_insert_default().clone()
     }
 
     /// Holds it back, and waits until the feeds that this detaches have written their last changes.
@@ -137,42 +243,86 @@ impl Subscription {
 
     /// Waits until each feed is as it should be, or has failed to attach.
     pub async fn all_feeds_steady(&self) {
+        self.loaded().await;
         let _ = self.ask(|reply| Message::AwaitSteady { only_local: false, reply }).await;
     }
 
     /// As [`Self::all_feeds_steady`], but waits for no broker.
     pub async fn local_feeds_steady(&self) {
+        self.wait_until(|state| !state.is_loading || state.shared_backends().next().is_some()).await;
         let _ = self.ask(|reply| Message::AwaitSteady { only_local: true, reply }).await;
     }
 
-    /// Ends the worker at once, cutting short whatever is in flight.
+    /// Waits while its feeds are being read from the store. Returns whether it has a worker, or is to have one.
+    pub async fn loaded(&self) -> bool {
+        self.wait_until(|state| !state.is_loading).await;
+        let state = self.state.lock();
+        state.worker.is_some() || state.needs_worker
+    }
+
+    async fn wait_until(&self, is_done: impl Fn(&State) -> bool) {
+        loop {
+            let changed = {
+                let mut state = self.state.lock();
+                if is_done(&state) || state.is_stopped {
+                    return;
+                }
+                state.changed.get_or_insert_default().clone().notified_owned()
+            };
+            changed.await;
+        }
+    }
+
+    /// Ends it at once, cutting short whatever is in flight.
     pub fn abort(&self) {
-        self.worker.abort();
+        let mut state = self.state.lock();
+        if std::mem::replace(&mut state.is_stopped, true) {
+            return;
+        }
+        state.worker.iter().for_each(|running| running.task.abort());
+        self.set_timer(&mut state, Timestamp::MAX);
+        self.services.scheduler.set_awake(self, false);
+        // The monitor may be looking at it just now.
+        self.services.scheduler.note_gone(self);
+        state.tell_waiters();
     }
 
-    pub fn view(&self, now: Timestamp) -> SubscriptionView {
-        self.status.view(now, &self.name, &self.config().definition)
+    pub fn is_routed(&self) -> bool {
+        self.state.lock().is_routed()
     }
 
-    pub fn stuck_for(&self, now: Timestamp) -> Option<Duration> {
-        self.status.stuck_for(now)
+    /// The back ends at which it needs a lease, perhaps with repeats.
+    pub fn shared_backends(&self) -> Vec<Arc<str>> {
+        self.state.lock().shared_backends().cloned().collect()
+    }
+
+    /// Whether it needs a lease at this back end.
+    pub fn shares(&self, backend: &str) -> bool {
+        self.state.lock().shared_backends().any(|used| **used == *backend)
     }
 
     /// `None` once it no longer reads from that back end.
     pub fn set_owner(&self, backend: &Arc<str>, owner: Option<Owner>) {
-        if let Some(Owner::Here(lease)) = &owner {
-            self.tell(Message::Lease { backend: backend.clone(), lease: Some(lease.clone()) });
+        let mut state = self.state.lock();
+        if matches!((&owner, state.owner(backend)), (Some(Owner::Elsewhere(new)), Some(Owner::Elsewhere(old))) if new == old) {
+            return;
         }
-        self.owners.send_modify(|owners| {
-            owners.remove(backend);
-            owners.extend(owner.map(|owner| (backend.clone(), owner)));
-        });
+        if let (Some(Owner::Here(lease)), Some(running)) = (&owner, &state.worker) {
+            let _ = running.inbox.send(Message::Lease { backend: backend.clone(), lease: Some(lease.clone()) });
+        }
+        let others = std::mem::take(&mut state.owners).into_iter().filter(|(name, _)| name != backend);
+        state.owners = others.chain(owner.map(|owner| (backend.clone(), owner))).collect();
+        // Another server may have run it meanwhile.
+        self.unload(&mut state);
+        self.schedule(&mut state);
+        self.queue_survey_if_watched(&mut state);
+        state.tell_waiters();
     }
 
     /// The owner's URL, if this server has no lease on it and knows who does.
     pub fn owner_elsewhere(&self) -> Option<String> {
         let mut url = None;
-        for owner in self.owners.borrow().values() {
+        for (_, owner) in &self.state.lock().owners {
             let Owner::Elsewhere(theirs) = owner else { return None };
             url = url.or_else(|| theirs.clone());
         }
@@ -180,7 +330,7 @@ impl Subscription {
     }
 
     pub fn lease(&self, backend: &str) -> Option<Arc<dyn Lease>> {
-        match self.owners.borrow().get(backend)? {
+        match self.state.lock().owner(backend)? {
             Owner::Here(lease) => Some(lease.clone()),
             Owner::Elsewhere(_) => None,
         }
@@ -188,13 +338,12 @@ impl Subscription {
 
     /// Whether this server runs it on all its topics.
     pub fn has_its_leases(&self) -> bool {
-        self.config().shared_backends().all(|backend| self.lease(backend).is_some_and(|lease| lease.is_valid()))
+        self.state.lock().has_its_leases()
     }
 
     /// Waits, though not for long, until each of its shared back ends has answered a claim.
     pub async fn claims_answered(&self) {
-        let (config, mut owners) = (self.config(), self.owners.subscribe());
-        let answered = owners.wait_for(|owners| config.shared_backends().all(|backend| owners.contains_key(backend)));
+        let answered = self.wait_until(|state| state.shared_backends().all(|backend| state.owner(backend).is_some()));
         let _ = tokio::time::timeout(BROKER_WAIT, answered).await;
     }
 }

@@ -19,6 +19,15 @@ impl RepairList {
         by_topic.extend((!parts.is_empty()).then(|| (topic.clone(), parts)));
     }
 
+    pub fn has_any(&self) -> bool {
+        !self.0.lock().is_empty()
+    }
+
+    /// Whether anyone has it beside the subscription's handle and its worker.
+    pub(super) fn is_in_use(&self) -> bool {
+        Arc::strong_count(&self.0) > 2
+    }
+
     pub fn of(&self, topic: &str) -> Option<Arc<[Repair]>> {
         self.0.lock().get(topic).cloned()
     }

@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use forebay_backend::clock;
-use forebay_core::catalog::{DefinedBy, SubscriptionDefinition};
-use forebay_core::diagnosis::{AttachFailure, Restart, SubscriptionView};
+use forebay_core::diagnosis::{AttachFailure, Restart};
 use forebay_core::dispatcher::StatsSnapshot;
+use forebay_core::feed::LogPosition;
+use forebay_core::routing::Unread;
+use forebay_core::stats::Stats;
 use forebay_core::time::Timestamp;
 use parking_lot::Mutex;
 
@@ -35,12 +37,8 @@ pub(super) struct Status {
 }
 
 impl Status {
-    pub fn new(now: Timestamp, published: WorkerStatus) -> Self {
-        Self {
-            published: Mutex::new(Arc::new(published)),
-            turn_due_at: AtomicI64::new(now.as_micros()),
-            repairs: RepairList::default(),
-        }
+    pub fn new(now: Timestamp, published: WorkerStatus, repairs: RepairList) -> Self {
+        Self { published: Mutex::new(Arc::new(published)), turn_due_at: AtomicI64::new(now.as_micros()), repairs }
     }
 
     pub fn publish(&self, published: WorkerStatus) {
@@ -51,16 +49,21 @@ impl Status {
         self.published.lock().clone()
     }
 
-    pub fn view(&self, now: Timestamp, name: &Arc<str>, definition: &SubscriptionDefinition) -> SubscriptionView {
-        let published = self.published();
-        SubscriptionView {
-            name: name.clone(),
-            resolved: definition.resolved.clone(),
-            declared: definition.defined_by == DefinedBy::File,
-            stats: published.snapshot.stats(now, |id| published.extents.get(id)),
-            stuck_for: self.stuck_for(now),
-            last_restart: published.last_restart.clone(),
-            attach_failure: published.attach_failure.clone(),
+    /// `unread_of` is given for a routed subscription.
+    pub fn stats(
+        &self,
+        now: Timestamp,
+        unread_of: Option<&impl Fn(&str, LogPosition) -> Option<Unread>>,
+    ) -> Arc<Stats> {
+        let mut published = self.published();
+        let Some(unread_of) = unread_of else { return published.snapshot.stats(now, |id| published.extents.get(id)) };
+        // A router forgets the matches that the latest snapshot has read, and an older one would take them for filtered.
+        loop {
+            let (stats, latest) = (published.snapshot.routed_stats(now, unread_of), self.published());
+            if latest.snapshot.has_cursors_of(&published.snapshot) {
+                return stats;
+            }
+            published = latest;
         }
     }
 

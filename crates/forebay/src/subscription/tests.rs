@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use forebay_backend::embedded::Store;
 use forebay_backend::{Feed, HistoryFile, clock};
-use forebay_core::catalog::{DefinedBy, SubscriptionDefinition, TopicDefinition};
+use forebay_core::catalog::{Catalog, Change, Diff, Keys, TopicDefinition};
 use forebay_core::dispatcher::Outcome;
 use forebay_core::feed::{Reads, Request};
 use forebay_core::settings::{Config, Table};
@@ -16,7 +16,7 @@ use crate::config::LiveConfig;
 use crate::topic::{Topic, TopicConfig, Topics};
 use crate::{Delivery, NewEvent, Pull};
 
-fn start(store: &Arc<Store>, history: History) -> (Arc<Topic>, Subscription) {
+fn start(store: &Arc<Store>, history: History) -> (Arc<Topic>, Arc<Subscription>) {
     let config = Config::default();
     let definition = Arc::new(TopicDefinition::new(&config, "t", Table::new()).unwrap());
     let topic_config = TopicConfig {
@@ -27,10 +27,8 @@ fn start(store: &Arc<Store>, history: History) -> (Arc<Topic>, Subscription) {
         created_at: Some(clock::now()),
     };
     let topic = Arc::new(Topic::new("t", store.clone(), topic_config));
-    let own = json!({"topics": ["t"]}).as_object().unwrap().clone();
-    let definition = Arc::new(SubscriptionDefinition::new(&config, "s", own, DefinedBy::Api).unwrap());
-    let (topics, former_topics) = (vec![topic.clone()], Vec::new());
-    let config = SubscriptionConfig { name: "s".into(), definition, filter_changed_at: None, topics, former_topics };
+    let set = Change::SetSubscription("s".into(), Keys::Replace(json!({"topics": ["t"]})));
+    let Ok(Diff::Set(updates)) = Catalog::default().plan(clock::now(), set, |_| None) else { panic!("it is refused") };
     let services = WorkerServices {
         connections: crate::transport::ConnectionLimit::new(None),
         decoded_since: clock::now(),
@@ -38,10 +36,14 @@ fn start(store: &Arc<Store>, history: History) -> (Arc<Topic>, Subscription) {
         store: store.clone(),
         repairs_found: tokio::sync::mpsc::unbounded_channel().0,
         history,
+        scheduler: Scheduler::start().0,
+        routers: Routers::default(),
         turn_queue: Default::default(),
         memory: DeliveryMemory::new(&Default::default()),
     };
-    (topic, Subscription::start(Arc::new(config), Control::default(), services))
+    let (entry, find) = (updates.subscriptions["s"].entry.clone(), |_: &str| Some(topic.clone()));
+    let subscription = Subscription::start(entry, &find, Control::default(), Arc::new(services));
+    (topic, subscription)
 }
 
 async fn pull(subscription: &Subscription) -> Result<Vec<Delivery>> {

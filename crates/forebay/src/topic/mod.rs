@@ -3,6 +3,7 @@
 mod bound;
 mod outbox;
 mod registry;
+mod routing;
 mod subscribers;
 
 use std::collections::BTreeMap;
@@ -18,6 +19,7 @@ use forebay_core::dispatcher::TopicFacts;
 use forebay_core::event::{NewEvent, Published};
 use forebay_core::settings::{Origin, SettingError};
 use forebay_core::time::Timestamp;
+use futures_util::future::try_join_all;
 use parking_lot::{Mutex, RwLock};
 use serde_json::Value;
 use tokio::sync::Notify;
@@ -26,10 +28,14 @@ use tokio::time::{Instant, timeout};
 pub(crate) use self::bound::{BacklogReport, BlockingBound, Extents, Reservation};
 use self::outbox::OutboxState;
 pub(crate) use self::registry::{CreationRequest, Topics};
+pub(crate) use self::routing::Routing;
 use self::subscribers::Subscribers;
 use crate::compute::Subject;
 use crate::error::{Error, Result};
 use crate::schema::Schema;
+
+/// Where a file may bring a hundred thousand new subscriptions.
+const CREATED_AT_ONCE: usize = 64;
 
 /// All that the reconciler says about a topic.
 #[derive(Clone)]
@@ -77,6 +83,7 @@ pub(crate) struct Topic {
     preparation_wanted: Notify,
     is_missing: AtomicBool,
     announced_facts: Mutex<TopicFacts>,
+    routing: RwLock<Option<Arc<Routing>>>,
 }
 
 impl Topic {
@@ -96,6 +103,7 @@ impl Topic {
             preparation_wanted: Notify::new(),
             is_missing: AtomicBool::new(false),
             announced_facts: Mutex::default(),
+            routing: RwLock::default(),
         }
     }
 
@@ -132,14 +140,21 @@ impl Topic {
         }
     }
 
-    pub fn add_subscriber(&self, name: &Arc<str>, bound: Option<Arc<BlockingBound>>) {
-        self.subscribers.lock().insert(name, bound);
+    pub fn add_subscriber(&self, name: &Arc<str>, is_routed: bool, bound: Option<Arc<BlockingBound>>) {
+        self.subscribers.lock().insert(name, is_routed, bound);
     }
 
     pub fn remove_subscriber(&self, name: &str) {
         self.subscribers.lock().remove(name);
     }
 
+    /// The names of those that are not routed, and how many are.
+    pub fn unrouted_subscribers(&self) -> (Vec<Arc<str>>, usize) {
+        let subscribers = self.subscribers.lock();
+        (subscribers.unrouted.iter().cloned().collect(), subscribers.routed.len())
+    }
+
+    /// Of those that are routed, only the first thousand.
     pub fn subscribers(&self) -> Arc<[String]> {
         self.subscribers.lock().names()
     }
@@ -171,7 +186,16 @@ impl Topic {
 
     /// Returns once the events are as durable as the topic says. The back end then wakes the subscriptions' workers.
     pub async fn append(&self, events: Vec<NewEvent>) -> Result<Vec<Published>> {
-        Ok(self.note_presence(self.prepared().await?.append(events).await)?)
+        let published = self.note_presence(self.prepared().await?.append(events).await)?;
+        let routing = self.routing.read().clone();
+        if let Some(routing) = routing.filter(|routing| routing.is_behind()) {
+            Box::pin(routing.catch_up()).await;
+        }
+        Ok(published)
+    }
+
+    pub fn set_routing(&self, routing: Routing) {
+        *self.routing.write() = Some(Arc::new(routing));
     }
 
     fn handle(&self) -> Option<Arc<dyn backend::Topic>> {
@@ -241,12 +265,11 @@ impl Topic {
                 if is_done {
                     return Ok(handle);
                 }
-                pending.create_subscriptions.values().next().cloned()
+                let at_once = if self.kind.routes() { CREATED_AT_ONCE } else { 1 };
+                Vec::from_iter(pending.create_subscriptions.values().take(at_once).cloned())
             };
-            if let Some(spec) = next {
-                handle.create_subscription(spec.clone()).await?;
-                self.cancel_creating_subscription(&spec.subscription);
-            }
+            try_join_all(next.iter().map(|spec| handle.create_subscription(spec.clone()))).await?;
+            next.iter().for_each(|spec| self.cancel_creating_subscription(&spec.subscription));
         }
     }
 
@@ -283,6 +306,8 @@ impl Topic {
             created_at: config.created_at?,
             subscribed_at: config.usage.subscribed_at,
             subscriptions: self.subscribers(),
+            unlisted_subscriptions: self.subscribers.lock().unlisted(),
+            first_event_within: config.usage.first_event_within,
             state: state.filter(|_| !missing),
             missing,
             outbox: self.outbox.view(),

@@ -5,9 +5,13 @@ use std::sync::Arc;
 
 use super::BlockingBound;
 
+/// Of routed subscriptions, a topic's status names this many.
+const ROUTED_LISTED_MAX: usize = 1000;
+
 #[derive(Default)]
 pub(super) struct Subscribers {
-    names: BTreeSet<Arc<str>>,
+    pub unrouted: BTreeSet<Arc<str>>,
+    pub routed: BTreeSet<Arc<str>>,
     /// Of those that hold up publishes.
     bounds: BTreeMap<Arc<str>, Arc<BlockingBound>>,
     /// The same as lists, made when they are first asked for after a change.
@@ -16,8 +20,11 @@ pub(super) struct Subscribers {
 }
 
 impl Subscribers {
-    pub fn insert(&mut self, name: &Arc<str>, bound: Option<Arc<BlockingBound>>) {
-        if self.names.insert(name.clone()) {
+    pub fn insert(&mut self, name: &Arc<str>, is_routed: bool, bound: Option<Arc<BlockingBound>>) {
+        let (kind, other) =
+            if is_routed { (&mut self.routed, &mut self.unrouted) } else { (&mut self.unrouted, &mut self.routed) };
+        if kind.insert(name.clone()) {
+            other.remove(name);
             self.name_list = None;
         }
         if self.bounds.remove(name).is_some() || bound.is_some() {
@@ -27,7 +34,7 @@ impl Subscribers {
     }
 
     pub fn remove(&mut self, name: &str) {
-        if self.names.remove(name) {
+        if self.unrouted.remove(name) || self.routed.remove(name) {
             self.name_list = None;
         }
         if self.bounds.remove(name).is_some() {
@@ -36,11 +43,19 @@ impl Subscribers {
     }
 
     pub fn names(&mut self) -> Arc<[String]> {
-        self.name_list.get_or_insert_with(|| self.names.iter().map(ToString::to_string).collect()).clone()
+        let list = || {
+            let listed = self.unrouted.iter().chain(self.routed.iter().take(ROUTED_LISTED_MAX));
+            BTreeSet::from_iter(listed).into_iter().map(ToString::to_string).collect()
+        };
+        self.name_list.get_or_insert_with(list).clone()
+    }
+
+    pub fn unlisted(&self) -> u64 {
+        self.routed.len().saturating_sub(ROUTED_LISTED_MAX) as u64
     }
 
     pub fn first(&self, most: usize) -> Vec<Arc<str>> {
-        self.names.iter().take(most).cloned().collect()
+        self.unrouted.iter().chain(&self.routed).take(most).cloned().collect()
     }
 
     /// In the order of their names.

@@ -8,7 +8,7 @@ const LAYERS: &[&[&str]] = &[
     &["api"],
     &["reconcile"],
     &["ownership", "monitor", "repair", "sequencer"],
-    &["announce"],
+    &["announce", "saved_findings"],
     &["subscription"],
     &["publish"],
     &["topic"],

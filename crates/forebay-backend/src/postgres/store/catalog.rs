@@ -129,4 +129,10 @@ impl SharedCatalog for Postgres {
     async fn records_of(&self, kind: &str) -> Result<Vec<Record>> {
         select(self.database(), Some(kind)).await
     }
+
+    async fn records_named(&self, kind: &str, names: &[String]) -> Result<Vec<Record>> {
+        let select = "SELECT name, value FROM {schema}.records WHERE kind = $1 AND name = ANY($2)";
+        let rows = self.database().query(select, &[&kind, &names]).await?;
+        rows.iter().map(|row| Ok(Record { kind: kind.into(), name: row.column(0)?, value: row.column(1)? })).collect()
+    }
 }

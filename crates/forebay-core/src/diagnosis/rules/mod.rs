@@ -12,6 +12,8 @@ pub(super) mod topic;
 
 use super::Timing;
 use super::explanation::{Definitions, Explanation};
+use super::inherited::Inherited;
+use super::links::explains;
 use super::status::{Finding, FindingChange, Severity, SubjectKind};
 use crate::time::Timestamp;
 
@@ -74,6 +76,7 @@ pub(super) struct RuleContext<'a> {
     pub changed: bool,
     /// Too little is known so far to clear what an earlier run raised.
     pub warming_up: bool,
+    pub monitored: bool,
 }
 
 /// The raised findings of one subject.
@@ -84,14 +87,9 @@ impl ActiveFindings {
     const SURVEYS_PER_REWORDING: u32 = 10;
 
     /// Takes out of `inherited` the findings that are this subject's.
-    pub fn claim(
-        inherited: &mut Vec<Finding>,
-        subject: &str,
-        kinds: impl Iterator<Item = FindingKind> + Clone,
-    ) -> Self {
-        let ours =
-            |finding: &mut Finding| finding.subject == subject && kinds.clone().any(|kind| kind.code == finding.code);
-        Self(inherited.extract_if(.., ours).map(|finding| Raised::new(finding, true)).collect())
+    pub fn claim(inherited: &mut Inherited, subject: &str, kinds: impl Iterator<Item = FindingKind> + Clone) -> Self {
+        let ours = inherited.take(subject, |finding| kinds.clone().any(|kind| kind.code == finding.code));
+        Self(ours.into_iter().map(|finding| Raised::new(finding, true)).collect())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -125,7 +123,8 @@ impl ActiveFindings {
                 if let Some(sentences) = sentences {
                     let worded = finding(context, kind, since, sentences);
                     // Whoever is alerted by warnings has not heard of it yet.
-                    raised.announced &= worded.severity <= raised.finding.severity;
+                    raised.announced &=
+                        worded.severity <= raised.finding.severity && (raised.finding.monitored || !worded.monitored);
                     (raised.finding, raised.surveys_since_worded) = (worded, 0);
                 }
             }
@@ -133,6 +132,18 @@ impl ActiveFindings {
             Verdict::Clear if raised.surveys_without_cause < kind.surveys_to_clear => raised.surveys_without_cause += 1,
             Verdict::Clear => changes.extend(self.0.remove(index).cleared()),
         }
+    }
+
+    /// Takes back the raises not yet reported that another of these findings explains, unless they are critical.
+    pub fn drop_new_symptoms(&mut self) {
+        let is_symptom = |it: &Raised| {
+            !it.announced
+                && it.finding.severity < Severity::Critical
+                && self.findings().any(|other| explains(other, &it.finding))
+        };
+        let mut symptoms = Vec::from_iter(self.0.iter().map(is_symptom)).into_iter();
+        self.0.retain(|_| symptoms.next() == Some(false));
+        self.0.shrink_to_fit();
     }
 
     /// Reports the raises not yet reported, of those that `allowed` lets through.
@@ -181,6 +192,7 @@ fn finding(
         subject_kind: Some(context.subject_kind),
         caused_by: None,
         command: context.definitions.command(&advice),
+        monitored: context.monitored,
         advice,
         redacted,
         blame,

@@ -57,7 +57,7 @@ pub const RULES: &[(FindingKind, Rule)] = &[
 fn subscribers(view: &TopicView) -> String {
     match &view.subscriptions[..] {
         [only] => only.clone(),
-        all => counted(all.len() as u64, "subscription"),
+        all => counted(all.len() as u64 + view.unlisted_subscriptions, "subscription"),
     }
 }
 

@@ -154,6 +154,7 @@ impl Queue {
         (self.adjust)(&mut stats);
         let resolved = self.subscription.clone();
         SubscriptionView {
+            watch: Default::default(),
             name: "s".into(),
             resolved,
             declared: true,
@@ -167,6 +168,8 @@ impl Queue {
     fn survey(&self) -> Survey {
         let state = TopicState { partitions: 6, published: self.published, ..TopicState::default() };
         let topic = TopicView {
+            unlisted_subscriptions: 0,
+            first_event_within: None,
             name: "t".into(),
             outbox: Default::default(),
             resolved: self.topic.clone(),

@@ -169,7 +169,7 @@ impl World {
             disk: Some(self.disk()),
             draining: self.state.drained,
             refusals: self.refusals.views(),
-            unshared: Vec::new(),
+            ..Survey::default()
         }
     }
 

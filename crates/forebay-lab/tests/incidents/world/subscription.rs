@@ -246,6 +246,7 @@ impl Subscription {
 
     pub fn view(&self, now: Timestamp) -> SubscriptionView {
         SubscriptionView {
+            watch: Default::default(),
             name: self.name.clone(),
             resolved: self.resolved.clone(),
             declared: true,

@@ -100,6 +100,8 @@ impl Topic {
             ..TopicState::default()
         };
         TopicView {
+            unlisted_subscriptions: 0,
+            first_event_within: None,
             name: self.name.clone(),
             outbox: Default::default(),
             resolved: self.resolved.clone(),

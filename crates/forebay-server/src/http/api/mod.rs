@@ -14,5 +14,6 @@ pub mod secrets;
 mod selection;
 mod shapes;
 pub mod sources;
+pub mod subscription_list;
 pub mod subscriptions;
 pub mod topics;

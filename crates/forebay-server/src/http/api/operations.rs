@@ -45,9 +45,11 @@ pub fn routes() -> [Route; 3] {
 async fn scrape(call: Arc<Call>) -> Answer {
     let app = call.app.clone();
     let budget: View = Arc::new(move |_, encoder| app.budget.write_metrics(&app.engine, encoder));
-    let mut views = vec![Arc::new(metrics::forebay_metrics), budget];
+    let (sums, awake) = (call.app.engine.unmonitored().await, call.app.engine.subscriptions_awake());
+    let sums: View = Arc::new(move |_, encoder| metrics::summed_metrics(&sums, awake, encoder));
+    let mut views = vec![Arc::new(metrics::forebay_metrics), sums, budget];
     views.extend(call.app.extra_metrics.read().iter().cloned());
-    metrics::scrape(call.app.engine.snapshot(), views)
+    metrics::scrape(call.app.engine.monitored_snapshot(), views)
 }
 
 async fn describe(_call: Arc<Call>) -> Answer {

@@ -85,7 +85,7 @@ struct ReadinessChecks {
     findings: Vec<FindingCheck>,
 }
 
-/// The subscriptions that this server owns.
+/// The monitored subscriptions that this server owns.
 #[derive(Serialize, ToSchema)]
 struct SubscriptionChecks {
     total: usize,
@@ -199,7 +199,7 @@ async fn ready(call: Arc<Call>) -> Answer {
         Some(Some(_problem)) => "degraded",
         _ => "ok",
     };
-    let checks = shows_checks(&call).then(|| ReadinessChecks::new(call.app.engine.snapshot(), stopping));
+    let checks = shows_checks(&call).then(|| ReadinessChecks::new(call.app.engine.monitored_snapshot(), stopping));
     json_answer(code(status), &Readiness { status, checks })
 }
 

@@ -18,7 +18,7 @@ use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
 
 const SUBSCRIPTION: &str = "/v1/subscriptions/{subscription}";
 
-pub fn routes() -> [Route; 9] {
+pub fn routes() -> [Route; 8] {
     let setting = |route: Route| {
         let route = route.takes::<SubscriptionSettings>().refuses(&[409, 422, 507]);
         route.gives::<WrittenSubscription>(201, "Created.").gives::<WrittenSubscription>(200, "Changed.")
@@ -27,9 +27,6 @@ pub fn routes() -> [Route; 9] {
         route.gives::<SubscriptionStatus>(200, "Done, and kept across restarts.").refuses(&[409, 410, 422, 507])
     };
     [
-        Route::new(Method::GET, "/v1/subscriptions", Access::Monitor, list)
-            .about("listSubscriptions", "List subscriptions", "The status of each, by name, whichever server owns it.")
-            .gives::<Subscriptions>(200, "The subscriptions."),
         Route::new(Method::GET, SUBSCRIPTION, Access::ConsumeOrMonitor, show)
             .about("getSubscription", "Show a subscription", "Its ledger, rates, forecast, losses and settings.")
             .gives::<SubscriptionStatus>(200, "Its status."),
@@ -72,14 +69,6 @@ pub fn routes() -> [Route; 9] {
     ]
 }
 
-#[derive(Serialize, Deserialize, ToSchema)]
-struct Subscriptions {
-    subscriptions: Vec<SubscriptionStatus>,
-    /// Subscriptions left out because the server that owns them did not answer.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    unreachable: Vec<String>,
-}
-
 #[derive(Serialize, ToSchema)]
 struct WrittenSubscription {
     #[serde(flatten)]
@@ -112,19 +101,6 @@ struct ParkRequest {
     id: String,
 }
 
-async fn list(call: Arc<Call>) -> Answer {
-    let snapshot = call.app.engine.snapshot();
-    if snapshot.health.starting {
-        call.app.engine.catch_up().await?;
-    }
-    let (others, unreachable) = call.app.peers.gather::<Subscriptions>(&call, snapshot.elsewhere).await;
-    let mut subscriptions: Vec<_> = snapshot.subscriptions.into_iter().map(|status| as_shown(&call, status)).collect();
-    subscriptions.extend(others.into_iter().flat_map(|other| other.subscriptions));
-    subscriptions.sort_by(|one, other| one.name.cmp(&other.name));
-    subscriptions.dedup_by(|one, other| one.name == other.name);
-    json_answer(StatusCode::OK, &Subscriptions { subscriptions, unreachable })
-}
-
 async fn show(call: Arc<Call>) -> Answer {
     if wants_latest(&call) {
         call.app.engine.catch_up().await?;
@@ -132,7 +108,7 @@ async fn show(call: Arc<Call>) -> Answer {
     json_answer(StatusCode::OK, &as_shown(&call, call.app.engine.subscription(&call.name)?))
 }
 
-fn as_shown(call: &Call, mut status: SubscriptionStatus) -> SubscriptionStatus {
+pub(super) fn as_shown(call: &Call, mut status: SubscriptionStatus) -> SubscriptionStatus {
     if !call.may_read_events(&status.name) {
         status.redact();
     }

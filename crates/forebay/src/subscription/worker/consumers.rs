@@ -90,6 +90,11 @@ impl Consumers {
         new
     }
 
+    /// Handlers would be lost with their worker.
+    pub fn has_work(&self) -> bool {
+        !self.deliveries.is_empty() || !self.handlers.is_empty()
+    }
+
     pub fn cancel_deliveries(&mut self) {
         self.deliveries.clear();
         self.handlers.iter_mut().for_each(|consumer| consumer.in_flight = 0);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use forebay_backend::{Lease, clock};
 use forebay_core::attachment::RETRY_GAP;
 use forebay_core::dispatcher::{Control, Recent};
-use forebay_core::settings::Resume;
+use forebay_core::settings::{Mode, Resume};
 use forebay_core::time::Timestamp;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -27,6 +27,8 @@ pub(super) struct ControlWriter {
     saved: Control,
     /// A change has yet to be stored, other than in the length of an absence.
     is_behind: bool,
+    /// The length of an absence is being stored, or will be.
+    pub counts_absence: bool,
     /// At most one write, which gives what it stored unless it failed.
     pub saving: FuturesUnordered<BoxFuture<'static, Option<Control>>>,
     /// When to look again though nothing else happens.
@@ -40,6 +42,7 @@ impl ControlWriter {
         Self {
             saved: Control { recent: Recent::default(), ..saved },
             is_behind: false,
+            counts_absence: false,
             saving: FuturesUnordered::new(),
             check_at: None,
             not_before: Timestamp::MIN,
@@ -53,7 +56,6 @@ impl ControlWriter {
     }
 
     /// Whether a worker that ended now would leave nothing unstored.
-    #[allow(dead_code, reason = "for a worker that is about to sleep")]
     pub fn is_settled(&self) -> bool {
         !self.is_behind && self.saving.is_empty() && self.requests.is_empty()
     }
@@ -68,6 +70,11 @@ impl ControlWriter {
             None => self.not_before = now + RETRY_GAP,
         }
     }
+}
+
+/// What the last owner stored with the lease.
+pub(in crate::subscription) fn control_at(lease: &dyn Lease) -> Option<Control> {
+    Some(serde_json::from_str::<Control>(&lease.control()?).ok()?.shifted(-clock::offset()))
 }
 
 impl Worker {
@@ -97,6 +104,8 @@ impl Worker {
         let away = if absence_matters { control.away } else { Duration::ZERO };
         let (mut control, saved) = (Control { away, recent: Recent::default(), ..control }, writer.saved);
         writer.check_at = absence_matters.then_some(now + AWAY_STEP);
+        writer.counts_absence =
+            absence_matters && (self.dispatcher.mode() == Mode::Pull || !away.max(saved.away).is_zero());
         if self.attachments.missing_lease().is_some() {
             // A change of settings can end it here too, but that is for the owner to store.
             control.failing_since = saved.failing_since;
@@ -145,8 +154,7 @@ impl Worker {
     pub(super) fn take_lease(&mut self, now: Timestamp, backend: &str, lease: Option<Arc<dyn Lease>>) {
         self.attachments.set_lease(now, &mut self.dispatcher, backend, lease.clone());
         let Some(lease) = lease else { return };
-        if let Some(control) = lease.control().and_then(|text| serde_json::from_str::<Control>(&text).ok()) {
-            let control = control.shifted(-clock::offset());
+        if let Some(control) = control_at(&*lease) {
             self.dispatcher.adopt(Control { enabled_at: control.enabled_at.min(now), ..control });
             self.control_writer.saved = control;
         } else {

@@ -7,6 +7,7 @@ use forebay_core::attachment::{Action, Attachments, Completion, Driver};
 use forebay_core::diagnosis::AttachFailure;
 use forebay_core::dispatcher::{FeedId, ForwardOutcome, Forwards};
 use forebay_core::feed::{Extent, Request, Response};
+use forebay_core::settings::Mode;
 use forebay_core::time::Timestamp;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -18,6 +19,7 @@ use super::Worker;
 use super::evaluation::{Evaluated, ReadLimit, evaluate};
 use crate::error::{Error, Result};
 use crate::subscription::message::{Operation, Reply, Seek};
+use crate::subscription::routing::Membership;
 use crate::topic::{Extents, Topic};
 
 pub(super) struct FeedDriver;
@@ -165,8 +167,10 @@ impl Worker {
             Action::Attach { sealed, lease } => {
                 self.feeds.all[id].detaching = CancellationToken::new();
                 self.feeds.all[id].read_limit = ReadLimit::default();
-                attach(id, self.feeds.all[id].topic.clone(), FeedSpec { sealed, lease, ..self.config.feed_spec() })
-                    .boxed()
+                let topic = self.feeds.all[id].topic.clone();
+                let route =
+                    self.config.membership(&topic.name).map(|it| (it.clone(), self.dispatcher.mode() == Mode::Pull));
+                attach(id, topic, FeedSpec { sealed, lease, ..self.config.feed_spec() }, route).boxed()
             }
             Action::Exchange { mut feed, mut request } => {
                 if self.dispatcher.settings().filter.is_some() {
@@ -280,8 +284,13 @@ impl Worker {
     }
 }
 
-async fn attach(id: FeedId, topic: Arc<Topic>, spec: FeedSpec) -> JobResult {
-    match topic.note_presence(async { topic.prepared().await?.attach(spec).await }.await) {
+/// `route` has a routed feed's membership, and whether its consumer pulls.
+async fn attach(id: FeedId, topic: Arc<Topic>, spec: FeedSpec, route: Option<(Arc<Membership>, bool)>) -> JobResult {
+    let attached = match route {
+        Some((membership, is_pulled)) => membership.attach(spec, is_pulled).await,
+        None => async { topic.prepared().await?.attach(spec).await }.await,
+    };
+    match topic.note_presence(attached) {
         Ok(Attached { feed, initial, extent }) => {
             JobResult::Completed(id, Completion::Attach(Ok((feed, Box::new(initial)))), Some(extent))
         }

@@ -8,6 +8,7 @@ mod evaluation;
 mod feeds;
 mod pulls;
 mod replies;
+mod sleep;
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use forebay_backend::clock;
 use forebay_core::attachment::{Attachments, RETRY_GAP};
 use forebay_core::capability::Capability;
 use forebay_core::diagnosis::Restart;
-use forebay_core::dispatcher::{CommitPoint, Control, Dispatcher, EventState};
+use forebay_core::dispatcher::{CommitPoint, Control, Dispatcher, EventState, Sleep};
 use forebay_core::settings::Mode;
 use forebay_core::stats::CircuitState;
 use forebay_core::time::Timestamp;
@@ -27,9 +28,12 @@ use tokio::time::Instant;
 
 use self::consumers::Consumers;
 use self::control::ControlWriter;
+pub(super) use self::control::control_at;
 use self::feeds::{FeedDriver, Feeds};
 use self::pulls::Pulls;
 use self::replies::Replies;
+pub(super) use self::sleep::Start;
+use self::sleep::Wakefulness;
 use super::WorkerServices;
 use super::config::SubscriptionConfig;
 use super::message::Message;
@@ -45,7 +49,7 @@ const ACK_DELAY: Duration = Duration::from_millis(5);
 
 pub(super) struct Worker {
     config: Arc<SubscriptionConfig>,
-    services: WorkerServices,
+    services: Arc<WorkerServices>,
     dispatcher: Dispatcher,
     memory: Account,
     attachments: Attachments<FeedDriver>,
@@ -61,6 +65,7 @@ pub(super) struct Worker {
     /// As last logged.
     circuit: CircuitState,
     last_restart: Option<Restart>,
+    wakefulness: Wakefulness,
 }
 
 /// Whoever waits for room under the bound of a subscription that has ended may go ahead.
@@ -85,19 +90,23 @@ fn new_run() -> u64 {
 impl Worker {
     pub fn new(
         config: Arc<SubscriptionConfig>,
-        control: Control,
+        sleep: &mut Sleep,
+        mut start: Start,
         bound: Arc<BlockingBound>,
-        services: WorkerServices,
-    ) -> (Self, Arc<Status>) {
+        services: Arc<WorkerServices>,
+    ) -> (Box<Self>, Arc<Status>) {
         let now = clock::steady();
+        let (control, is_loaded) = (sleep.control(now), start.is_shown_asleep);
+        let (holds, leases) = (std::mem::take(&mut start.holds), std::mem::take(&mut start.leases));
         let consumers = Consumers::new(&config, control.recent.target_health, &services.connections);
         let dispatcher = new_dispatcher(now, &config, consumers.mode(), control);
         let snapshot = dispatcher.snapshot(now, None);
         let status = Arc::new(Status::new(
             now,
             WorkerStatus { snapshot, extents: Extents::default(), last_restart: None, attach_failure: None },
+            start.repairs.clone(),
         ));
-        let mut worker = Self {
+        let mut worker = Box::new(Self {
             config,
             memory: services.memory.open_account(),
             services,
@@ -106,21 +115,32 @@ impl Worker {
             feeds: Feeds::default(),
             consumers,
             pulls: Pulls::default(),
-            control_writer: ControlWriter::new(control),
+            control_writer: // An absence that is stored keeps its subscription awake.
+            ControlWriter::new(if is_loaded { Control { away: Duration::ZERO, ..control } } else { control }),
             replies: Replies::default(),
             status: status.clone(),
             bound,
             run: new_run(),
             circuit: CircuitState::Closed,
             last_restart: None,
-        };
+            wakefulness: Wakefulness::new(now, start, !sleep.is_uneventful()),
+        });
         worker.follow_topics(false);
+        worker.dispatcher.wake(now, sleep);
+        worker.circuit = worker.dispatcher.circuit_state(now);
+        holds.into_iter().for_each(|hold| worker.attachments.hold(&mut worker.dispatcher, hold));
+        for (backend, lease) in leases {
+            match is_loaded {
+                true => worker.attachments.set_lease(now, &mut worker.dispatcher, &backend, Some(lease)),
+                false => worker.take_lease(now, &backend, Some(lease)),
+            }
+        }
         worker.publish_status(now, true);
         (worker, status)
     }
 
-    /// Runs until the subscription's handle is dropped. The dispatcher panics when one of its invariants breaks.
-    pub async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
+    /// Runs until it falls asleep, or its handle is dropped. The dispatcher panics when one of its invariants breaks.
+    pub async fn run(mut self: Box<Self>, mut inbox: mpsc::UnboundedReceiver<Message>) {
         while let Err(panic) = AssertUnwindSafe(self.take_turns(&mut inbox)).catch_unwind().await {
             self.restart(clock::steady(), consumers::panic_message(&*panic));
             // The next turn may break it again.
@@ -131,7 +151,7 @@ impl Worker {
     async fn take_turns(&mut self, inbox: &mut mpsc::UnboundedReceiver<Message>) {
         let status = self.status.clone();
         let mut alarm = std::pin::pin!(tokio::time::sleep(Duration::ZERO));
-        let mut alarm_at = Some(Timestamp::MIN);
+        let (mut alarm_at, mut is_first_turn) = (None, true);
         let (mut jobs, mut results) = (Vec::new(), Vec::new());
         let (mut worked, mut turn_due_at) = (Duration::ZERO, Timestamp::MAX);
         loop {
@@ -139,16 +159,18 @@ impl Worker {
             let waking = async {
                 tokio::select! {
                     biased;
+                    () = std::future::ready(()), if is_first_turn => {}
                     Some(job) = self.feeds.jobs.next() => jobs.push(job),
                     Some(result) = self.consumers.deliveries.next() => results.push(result),
                     Some(saved) = self.control_writer.saving.next() => control_saved = Some(saved),
-                    next = inbox.recv() => message = Some(next?),
+                    next = inbox.recv(), if !self.wakefulness.is_shown_asleep => message = Some(next?),
                     () = consumers::connection_granted(&self.consumers.pusher) => {}
                     () = &mut alarm, if alarm_at.is_some() => alarm_at = None,
                 }
                 Some(())
             };
             let Some(()) = status.watched(turn_due_at, waking).await else { return };
+            is_first_turn = false;
             results.extend(std::iter::from_fn(|| self.consumers.deliveries.next().now_or_never().flatten()));
             if message.is_none() && self.may_wait_for_turn() {
                 status.watched(Timestamp::MAX, self.services.turn_queue.wait()).await;
@@ -164,16 +186,27 @@ impl Worker {
             results.drain(..).for_each(|result| self.finish_delivery(now, result));
             control_saved.into_iter().for_each(|saved| self.control_writer.finish(now, saved));
             let mut must_scan = false;
-            for message in message.into_iter().chain((0..inbox.len()).map_while(|_| inbox.try_recv().ok())) {
+            let more = if self.wakefulness.is_shown_asleep { 0 } else { inbox.len() };
+            for message in message.into_iter().chain((0..more).map_while(|_| inbox.try_recv().ok())) {
+                self.wakefulness.note_message(now);
                 must_scan |= !matches!(message, Message::Pull(..) | Message::Settle(..) | Message::Extend(..));
                 self.handle_message(now, message);
             }
             self.act(now);
             let rescan_at = self.publish_status(now, must_scan);
+            self.end_waking();
             self.replies.send();
             let retry_at = self.answer_pulls(now).then_some(now);
 
-            let deadline = self.next_deadline(now).into_iter().chain(rescan_at).chain(retry_at).min();
+            let mut sleep_at = self.sleep_deadline(now);
+            if sleep_at.is_some_and(|at| at <= now) && retry_at.is_none() {
+                if self.try_to_sleep(now, inbox) {
+                    return;
+                }
+                sleep_at = self.sleep_deadline(now);
+            }
+
+            let deadline = self.next_deadline(now).into_iter().chain(rescan_at).chain(retry_at).chain(sleep_at).min();
             let late_from = self.attachments.waiting_since().into_iter().chain(deadline).min();
             turn_due_at = late_from.map_or(Timestamp::MAX, |due| due.max(now));
             // An alarm that is too early costs one idle turn, which is cheaper than moving it on every turn.
@@ -193,7 +226,9 @@ impl Worker {
     /// A push that is under way would time out meanwhile.
     fn may_wait_for_turn(&self) -> bool {
         let Consumers { pusher, deliveries, .. } = &self.consumers;
-        pusher.is_some() && deliveries.is_empty() && !self.dispatcher.consumer_works(clock::steady())
+        // One that has woken in its turn has waited already.
+        let has_turn = self.wakefulness.turn.is_some() && !self.wakefulness.was_troubled;
+        pusher.is_some() && deliveries.is_empty() && !has_turn && !self.dispatcher.consumer_works(clock::steady())
     }
 
     fn handle_message(&mut self, now: Timestamp, message: Message) {
@@ -242,7 +277,7 @@ impl Worker {
         self.consumers.configure(&before, &config, &self.services.connections);
         let must_resort = self.dispatcher.configure(now, config.settings().clone(), self.consumers.mode());
         self.dispatcher.set_orphaned(config.definition.is_orphan());
-        self.follow_topics(must_resort);
+        self.follow_topics(must_resort || before.is_routed != config.is_routed);
     }
 
     /// Starts what the machines want.
@@ -251,6 +286,9 @@ impl Worker {
         self.dispatcher.handle_time(now);
         self.memory.grant(now, &mut self.dispatcher);
         self.start_deliveries(now);
+        if self.config.is_routed && !self.attachments.is_delivery_held() {
+            self.dispatcher.prepare_to_sleep(now);
+        }
         self.start_jobs(now);
         if self.fill_pulls(now) {
             // What the pulls took is replaced while their consumers work on it.

@@ -37,6 +37,10 @@ struct WaitingPull {
 }
 
 impl Pulls {
+    pub fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     pub fn count_response(&mut self) {
         self.waiting.iter_mut().for_each(|pull| pull.responses = pull.responses.saturating_add(1));
     }

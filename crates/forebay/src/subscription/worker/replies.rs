@@ -52,6 +52,10 @@ impl Replies {
         self.steady.push((only_local, reply));
     }
 
+    pub fn has_waiting(&self) -> bool {
+        self.commits.len() + self.searches.len() + self.idle.len() + self.steady.len() > 0
+    }
+
     pub fn send(&mut self) {
         self.ready.drain(..).for_each(|send| send());
     }
