@@ -1,20 +1,24 @@
 /** The HTTP API, a method for each route that a producer or consumer needs. */
 
 import { randomUUID } from "node:crypto";
+import { readFileSync } from "node:fs";
 
 import { asForebayError } from "./errors.js";
 import { type Entry, Event, NewEvent, type PublishOptions, type Pulled, toWire } from "./events.js";
-import type { Repair } from "./history.js";
+import type { Attempt, Repair } from "./history.js";
 import { Transport } from "./http.js";
 import { Operations, subscriptionPath, topicPath } from "./operations.js";
 import { type ResolvedSettings, type Settings, toTable } from "./settings.js";
 import { backoffMs, type Duration, durationText, sleep } from "./time.js";
+import type { IssuedToken, Scopes } from "./tokens.js";
 
 const DEFAULT_URL = "http://127.0.0.1:4710";
 export const RECEIPTS_MAX = 10_000;
+/** The server ends a test delivery by then. */
+const TEST_WAIT_MS = 30_000;
 
 export interface ClientOptions {
-  /** By default FOREBAY_TOKEN. */
+  /** By default FOREBAY_TOKEN, or what the file FOREBAY_TOKEN_FILE holds. */
   token?: string;
   /** A PEM file of certificate authorities to trust; by default FOREBAY_CA_FILE. */
   caFile?: string;
@@ -66,6 +70,15 @@ export interface Status {
   [other: string]: unknown;
 }
 
+export interface SubscriptionQuery {
+  topic?: string;
+  state?: string;
+  /** "NAME:VALUE". */
+  label?: string;
+  /** A part of the name. */
+  search?: string;
+}
+
 /** A connection to one server. `url` defaults to FOREBAY_URL. */
 export class Client extends Operations {
   readonly #transport: Transport;
@@ -73,8 +86,8 @@ export class Client extends Operations {
   readonly #topicsWithoutDedup = new Set<string>();
 
   constructor(url?: string, { token, caFile, timeout = 30_000, retryFor = 30_000 }: ClientOptions = {}) {
-    const { FOREBAY_URL, FOREBAY_TOKEN, FOREBAY_CA_FILE } = process.env;
-    const secret = (token || FOREBAY_TOKEN)?.trim();
+    const { FOREBAY_URL, FOREBAY_TOKEN, FOREBAY_TOKEN_FILE, FOREBAY_CA_FILE } = process.env;
+    const secret = (token || FOREBAY_TOKEN || (FOREBAY_TOKEN_FILE && readFileSync(FOREBAY_TOKEN_FILE, "utf8")))?.trim();
     const transport = new Transport(url || FOREBAY_URL || DEFAULT_URL, secret, caFile || FOREBAY_CA_FILE, timeout);
     super(transport);
     this.#transport = transport;
@@ -148,6 +161,46 @@ export class Client extends Operations {
   /** The subscription's status: its state, ledger, lag in seconds and settings. */
   status(subscription: string): Promise<Status> {
     return this.#transport.request("GET", subscriptionPath(subscription));
+  }
+
+  /** The status of each subscription, by name. */
+  subscriptions(query: SubscriptionQuery = {}): AsyncGenerator<Status> {
+    return this.pages("/v1/subscriptions", "subscriptions", query);
+  }
+
+  /** Deletes it, with its backlog and dead letters. */
+  deleteSubscription(subscription: string): Promise<void> {
+    return this.#transport.request("DELETE", subscriptionPath(subscription));
+  }
+
+  /** Stops its deliveries. */
+  pause(subscription: string): Promise<Status> {
+    return this.#steer(subscription, "pause");
+  }
+
+  /** Starts the deliveries of a paused, disabled or expired subscription again. */
+  resume(subscription: string): Promise<Status> {
+    return this.#steer(subscription, "resume");
+  }
+
+  /** Pushes one made-up event to its target, and says how that went. */
+  testDelivery(subscription: string): Promise<Attempt> {
+    return this.#steer(subscription, "test", {}, TEST_WAIT_MS);
+  }
+
+  /** Returns a new signing secret. The earlier one signs too, for as long as `overlap`. */
+  async rotateSecret(subscription: string, overlap: Duration = "24h"): Promise<string> {
+    const body = { overlap: durationText(overlap) };
+    return (await this.#steer<{ signing_secret: string }>(subscription, "rotate-secret", body)).signing_secret;
+  }
+
+  /** A token that expires, with no more rights than this client's. */
+  issueToken(expiresIn: Duration, scopes: Scopes): Promise<IssuedToken> {
+    return this.#transport.request("POST", "/v1/tokens", { ...scopes, expires_in: durationText(expiresIn) });
+  }
+
+  #steer<Answer>(subscription: string, action: string, body: object = {}, wait = 0): Promise<Answer> {
+    return this.#transport.request("POST", `${subscriptionPath(subscription)}/${action}`, body, wait);
   }
 
   /** Leases events. */

@@ -196,6 +196,8 @@ export interface Finding {
   command: string | null;
   /** The finding that explains this one. */
   caused_by: { code: string; subject: string } | null;
+  /** False if its subject is an endpoint that is someone else's to mend. */
+  monitored: boolean;
   since: string;
   /** When it cleared; `null` while it is raised. */
   until: string | null;

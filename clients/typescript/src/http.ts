@@ -37,7 +37,8 @@ export class Transport {
     const status = response.statusCode ?? 0;
     const json = parsed(answer);
     if (status < 200 || status >= 300) throw refusal(response, json);
-    if (json === undefined) throw new ForebayError(`the server at ${this.#url} is not Forebay`, { status });
+    if (json === undefined && status !== 204)
+      throw new ForebayError(`the server at ${this.#url} is not Forebay`, { status });
     return json as Answer;
   }
 

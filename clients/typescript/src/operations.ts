@@ -31,7 +31,7 @@ export class Operations {
 
   /** The recorded tries, newest first. */
   attempts(subscription: string, query: history.AttemptQuery = {}): AsyncGenerator<history.Attempt> {
-    return this.#pages(`${subscriptionPath(subscription)}/attempts`, "attempts", query);
+    return this.pages(`${subscriptionPath(subscription)}/attempts`, "attempts", query);
   }
 
   /** A subscription's counts over time, with notes. */
@@ -51,7 +51,7 @@ export class Operations {
 
   /** Who changed what, newest first. */
   audit(query: history.AuditQuery = {}): AsyncGenerator<history.AuditEntry> {
-    return this.#pages("/v1/audit", "entries", query);
+    return this.pages("/v1/audit", "entries", query);
   }
 
   /** The selected dead letters, oldest first. */
@@ -107,7 +107,7 @@ export class Operations {
     return this.#transport.request("GET", `${path}?${new URLSearchParams(texts).toString()}`);
   }
 
-  async *#pages<Item>(path: string, field: string, query: object): AsyncGenerator<Item> {
+  protected async *pages<Item>(path: string, field: string, query: object): AsyncGenerator<Item> {
     let after: string | undefined;
     do {
       const page = await this.#get<Record<string, unknown>>(path, { ...query, limit: PAGE_SIZE, after });
@@ -117,7 +117,7 @@ export class Operations {
   }
 
   async *#events<Event extends history.StoredEvent>(path: string, query: object): AsyncGenerator<Event> {
-    for await (const event of this.#pages<Encoded<Event>>(path, "events", { ...query, encoding: "base64" })) {
+    for await (const event of this.pages<Encoded<Event>>(path, "events", { ...query, encoding: "base64" })) {
       yield withBody(event);
     }
   }

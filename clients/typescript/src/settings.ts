@@ -7,16 +7,21 @@ type Span = string;
 /** "none" lifts a limit that a profile or a default sets. */
 type Limit<Value> = Value | "none";
 
+/** Attributes, each with a value or a list of them. A final `*` matches any rest. */
+export type Match = Record<string, string | readonly string[]>;
+
 /** The keys of a `[subscriptions.NAME]` table. */
 interface Table {
   topics: readonly string[];
   target: string;
   headers: Record<string, string | null>;
-  signing_secret: string;
+  signing_secret: string | readonly (string | { secret: string; until: string })[];
+  forward_attributes: readonly string[];
   target_ca: string;
   profile: "production" | "fast" | "batch" | "debug" | "projection" | (string & {});
   group: string;
   start: "earliest" | "latest";
+  match: Limit<Match>;
   filter: string;
   order_by: "key" | "partition" | "topic" | "none" | (string & {});
   concurrency: Count;
@@ -29,6 +34,9 @@ interface Table {
   backoff: `${"constant" | "linear" | "exponential"}${"" | "-random"}`;
   retry_delay: Span;
   max_retry_delay: Span;
+  retry_schedule: Limit<readonly Span[]>;
+  disable_after: Limit<Span>;
+  disable_on: readonly number[];
   dead_letter: "dlq" | "discard" | "requeue";
   dead_letter_topic: string;
   breaker_threshold: Count;
@@ -42,6 +50,8 @@ interface Table {
   expire_after: Limit<Span>;
   stall_after: Span;
   history: Limit<Count>;
+  labels: Record<string, string>;
+  monitored: boolean;
   log_deliveries: boolean;
   record_attempts: "failures" | "all" | "none";
 }

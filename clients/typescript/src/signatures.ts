@@ -1,6 +1,6 @@
 /** Signed pushes, as Standard Webhooks defines them. */
 
-import { createHmac, timingSafeEqual } from "node:crypto";
+import { createHmac, randomBytes, timingSafeEqual } from "node:crypto";
 
 import { SignatureError } from "./errors.js";
 
@@ -36,6 +36,11 @@ export function verifySignature(
   if (!expected.some((one) => offered.some((other) => one.length === other.length && timingSafeEqual(one, other)))) {
     throw new SignatureError("the signature does not match");
   }
+}
+
+/** A random secret, for a subscription's `signing_secret`. */
+export function newSigningSecret(): string {
+  return `whsec_${randomBytes(32).toString("base64")}`;
 }
 
 function key(secret: string): Buffer {

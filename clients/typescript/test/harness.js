@@ -18,7 +18,7 @@ export const HOST = "127.0.0.1";
 export const PATIENCE = 60_000;
 
 // A developer's own settings must not point a test at a real server.
-for (const name of ["FOREBAY_URL", "FOREBAY_TOKEN", "FOREBAY_CA_FILE"]) delete process.env[name];
+for (const name of ["FOREBAY_URL", "FOREBAY_TOKEN", "FOREBAY_TOKEN_FILE", "FOREBAY_CA_FILE"]) delete process.env[name];
 
 export async function until(condition, what = () => String(condition)) {
   for (const deadline = Date.now() + PATIENCE; Date.now() < deadline; await setTimeout(20)) {

@@ -2,11 +2,12 @@
 
 from ._app import App
 from ._client import Client, Settled
+from ._endpoints import IssuedToken
 from ._errors import ForebayError, RetryLater, SignatureError, Unavailable
 from ._events import Event, NewEvent
 from ._findings import Finding
 from ._outbox import Outbox
-from ._signatures import verify_signature
+from ._signatures import new_signing_secret, verify_signature
 
 __all__ = [
     "App",
@@ -14,11 +15,13 @@ __all__ = [
     "Event",
     "Finding",
     "ForebayError",
+    "IssuedToken",
     "NewEvent",
     "Outbox",
     "RetryLater",
     "Settled",
     "SignatureError",
     "Unavailable",
+    "new_signing_secret",
     "verify_signature",
 ]

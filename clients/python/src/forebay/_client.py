@@ -6,13 +6,15 @@ import time
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from ._endpoints import Endpoints
 from ._errors import ForebayError
 from ._events import Event, NewEvent, from_wire, to_wire
 from ._http import Transport
-from ._operations import Operations, given, subscription_path
+from ._operations import given, subscription_path
 from ._time import Duration, backoff, duration_text
 
 DEFAULT_URL = "http://127.0.0.1:4710"
@@ -26,11 +28,11 @@ class Settled(NamedTuple):
     stale: int
 
 
-class Client(Operations):
+class Client(Endpoints):
     """A connection to one server. Safe to share between threads.
 
-    `url`, `token` and `ca_file` default to FOREBAY_URL, FOREBAY_TOKEN and FOREBAY_CA_FILE. `timeout` limits one
-    request, and `retry_for` all the tries of one publish; both are seconds.
+    `url`, `token` and `ca_file` default to FOREBAY_URL, FOREBAY_TOKEN (or the file FOREBAY_TOKEN_FILE) and
+    FOREBAY_CA_FILE. `timeout` limits one request, and `retry_for` all the tries of one publish; both are seconds.
     """
 
     def __init__(
@@ -44,7 +46,7 @@ class Client(Operations):
     ) -> None:
         self._transport = Transport(
             url or os.environ.get("FOREBAY_URL") or DEFAULT_URL,
-            (token or os.environ.get("FOREBAY_TOKEN", "")).strip(),
+            (token or _token_of_environment()).strip(),
             os.fspath(ca_file) if ca_file else os.environ.get("FOREBAY_CA_FILE"),
             timeout,
         )
@@ -178,8 +180,19 @@ class Client(Operations):
 
 
 def _table(topics: str | Sequence[str], settings: Mapping[str, object]) -> dict[str, object]:
-    table = {name: duration_text(value) if isinstance(value, timedelta) else value for name, value in settings.items()}
+    table = {name: _setting(value) for name, value in settings.items()}
     return table | {"topics": [topics] if isinstance(topics, str) else list(topics)}
+
+
+def _setting(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_setting(item) for item in value]
+    return duration_text(value) if isinstance(value, timedelta) else value
+
+
+def _token_of_environment() -> str:
+    file = os.environ.get("FOREBAY_TOKEN_FILE")
+    return os.environ.get("FOREBAY_TOKEN") or (Path(file).read_text() if file else "")
 
 
 def _text(duration: Duration | None) -> str | None:

@@ -18,5 +18,6 @@ class Finding(FindingRef):
     fix: str
     command: str | None
     caused_by: FindingRef | None
+    monitored: bool
     since: str
     until: str | None

@@ -55,7 +55,7 @@ class Transport:
         if not 200 <= response.status < 300:
             raise _refusal(response, answer)
         try:
-            return json.loads(answer)
+            return None if response.status == 204 else json.loads(answer)
         except ValueError:
             raise ForebayError(f"the server at {self._url} is not Forebay", status=response.status) from None
 

@@ -2,6 +2,7 @@
 
 import base64
 import hmac
+import secrets
 import time
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -33,6 +34,11 @@ def verify_signature(secret: str | Sequence[str], body: bytes, headers: Headers,
     offered = signatures.encode(errors="replace").split()
     if not any(hmac.compare_digest(one, other) for one in expected for other in offered):
         raise SignatureError("the signature does not match")
+
+
+def new_signing_secret() -> str:
+    """A random secret, for a subscription's `signing_secret`."""
+    return f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}"
 
 
 def _key(secret: str) -> bytes:

@@ -161,6 +161,7 @@ impl Monitor {
         } else {
             trends.rates(timing.window)
         };
+        let (own_inflow, own_outflow) = trends.own_rates(timing.window);
         let age_limit = evidence.least_age_limit();
         SubscriptionStatus {
             name: view.name.to_string(),
@@ -176,6 +177,7 @@ impl Monitor {
             loss_unknown: forecast::is_unknown(&evidence),
             publish_rate: to_thousandths(publish_rate),
             finish_rate: to_thousandths(finish_rate),
+            own_rates: Some((to_thousandths(own_inflow), to_thousandths(own_outflow))),
             delivery_seconds: trends.activity(timing.window).delivery_seconds,
             commit_seconds: stats.counters.commit_time.seconds(),
             retention_seconds: age_limit.map(|limit| limit.as_secs_f64()),

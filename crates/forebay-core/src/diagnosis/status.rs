@@ -39,6 +39,9 @@ pub struct SubscriptionStatus {
     /// Events a second, over `rate_window`.
     pub publish_rate: f64,
     pub finish_rate: f64,
+    /// The same two, of just the events that `match` and `filter` accept. `None` if it was read back from JSON.
+    #[serde(skip)]
+    pub(crate) own_rates: Option<(f64, f64)>,
     /// The mean time of one delivery over `rate_window`, if there was one.
     pub delivery_seconds: Option<f64>,
     /// The mean time that an ack has lately taken to be durable. A key's next event waits for that.
@@ -203,6 +206,12 @@ impl SubscriptionStatus {
     /// Leaves out the consumer's words, for those who may not read its events.
     pub fn redact(&mut self) {
         self.last_error.clone_from(&self.last_error_redacted);
+    }
+
+    /// Leaves the events that it has filtered out of its ledger and rates, for a customer: they are other customers'.
+    pub fn leave_out_others(&mut self) {
+        self.ledger.received -= std::mem::take(&mut self.ledger.filtered);
+        (self.publish_rate, self.finish_rate) = self.own_rates.unwrap_or((self.publish_rate, self.finish_rate));
     }
 }
 

@@ -442,6 +442,13 @@ impl Trends {
         })
     }
 
+    /// As [`Self::rates`], from counts that no filtered event is in.
+    pub fn own_rates(&self, window: Duration) -> (f64, f64) {
+        self.feeds.iter().map(|feed| feed.series.last(window)).fold((0.0, 0.0), |(published, finished), change| {
+            (published + (change.rate(HANDLED) + change.rate(SHORTFALL)).max(0.0), finished + change.rate(HANDLED))
+        })
+    }
+
     /// The span that speaks for the present: since it fell behind, or a window if it has not or did long ago.
     pub fn present(&self, window: Duration) -> Duration {
         Some(self.trend()).filter(|trend| !trend.is_zero()).map_or(window, |trend| trend.min(window))

@@ -221,7 +221,7 @@ fn deed(action: Action, subject: &str, detail: &Value) -> String {
         }
         Action::Backup => "made a backup".into(),
         Action::Drain => "drained the server".into(),
-        Action::Token => format!("issued a token for {subject}"),
+        Action::Token => format!("issued the token {}, good until {}", text("token"), text("expires_at")),
     }
 }
 

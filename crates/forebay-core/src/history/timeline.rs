@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Counts, NOTES_MAX, Note, Period, Sample};
+use super::{Counts, NOTES_MAX, Note, NoteKind, Period, Sample};
 use crate::time::Timestamp;
 
 /// A timeline has at most one more point than this.
@@ -90,6 +90,15 @@ impl Timeline {
     /// Leaves out all that comes from events, for those who may not read them.
     pub fn redact(&mut self) {
         self.notes.iter_mut().for_each(Note::redact);
+    }
+
+    /// Leaves out all that tells of its topics' other events and subscriptions, for a customer. Any finding or entry of
+    /// the audit may, so of the notes only restarts stay.
+    pub fn leave_out_others(&mut self) {
+        for point in &mut self.points {
+            point.received = (point.received - std::mem::take(&mut point.filtered)).max(0);
+        }
+        self.notes.retain(|note| note.kind == NoteKind::Restart);
     }
 }
 
@@ -220,7 +229,6 @@ impl Step {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::history::NoteKind;
 
     fn at(seconds: u32) -> Timestamp {
         Timestamp::from_seconds(1_800_000_000 + seconds)

@@ -1,6 +1,7 @@
 //! A subscription's `match`: conditions on an event's attributes, simple enough to be indexed.
 
 mod index;
+mod narrowing;
 
 use std::collections::BTreeMap;
 use std::fmt;

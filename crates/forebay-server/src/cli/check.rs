@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use forebay::{Config, SettingError, Table};
 use forebay_core::diagnosis::words::count;
 use forebay_core::settings::conflicts::{Named, history_cap};
-use forebay_core::settings::key::{Key, show};
+use forebay_core::settings::key::Key;
 use forebay_core::settings::{
     Origin, OutageTolerance, Resolved, SOURCE_KEYS, SubscriptionSettings, TopicSettings, keys,
 };
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::server::load_tls;
 use super::{CommandError, CommandResult};
-use crate::config::{ConfigFiles, Loaded, SERVER_KEYS, StoreArg, TOKEN_KEYS};
+use crate::config::{ConfigFiles, Loaded, SCOPE_KEYS, SERVER_KEYS, StoreArg, TOKEN_KEYS};
 use crate::http::Policy;
 
 #[derive(Debug, clap::Args)]
@@ -84,7 +84,7 @@ impl Resolution {
         json!({
             "server": loaded.server_shown,
             "backends": each(&loaded.engine.backends, |backend| backend.shown()),
-            "tokens": each(&loaded.tokens, |token| show(TOKEN_KEYS, token, |_| None)),
+            "tokens": each(&loaded.tokens, |token| token.shown()),
             "sources": each(&loaded.engine.sources, |source| source.shown()),
             "topics": each(&self.topics, |topic| topic.shown.clone()),
             "subscriptions": each(&self.subscriptions, |subscription| subscription.shown.clone()),
@@ -107,7 +107,8 @@ impl Resolution {
             write_table(out, &format!("back end {name}"), rows)?;
         }
         for (name, token) in &loaded.tokens {
-            let rows = plain_rows(loaded, &["tokens", name], names(TOKEN_KEYS), &show(TOKEN_KEYS, token, |_| None));
+            let rows =
+                plain_rows(loaded, &["tokens", name], names(TOKEN_KEYS).chain(names(SCOPE_KEYS)), &token.shown());
             write_table(out, &format!("token {name}"), rows)?;
         }
         for (name, source) in &loaded.engine.sources {

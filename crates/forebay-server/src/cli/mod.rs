@@ -12,6 +12,7 @@ mod demo;
 mod diff;
 mod dlq;
 mod doctor;
+mod endpoints;
 mod error;
 mod history_args;
 mod interrupt;
@@ -38,6 +39,7 @@ mod tail;
 mod telemetry;
 mod text;
 mod timeline;
+mod tokens;
 mod topics;
 mod trace;
 mod wait;
@@ -86,6 +88,8 @@ enum Command {
     Subscriptions(subscriptions::SubscriptionsArgs),
     /// List, show, redrive and purge dead letters
     Dlq(dlq::DlqArgs),
+    /// Issue expiring tokens, such as one for a customer
+    Tokens(tokens::TokensArgs),
     /// Say what broke, why, and how to fix it; exit 1 on a warning or worse
     Doctor(doctor::DoctorArgs),
     /// Wait until a topic has had an event; exit 1 at the time-out
@@ -121,6 +125,7 @@ async fn run(command: Command) -> CommandResult {
         Command::Sources(args) => sources::cmd_sources(args).await,
         Command::Subscriptions(args) => subscriptions::cmd_subscriptions(args).await,
         Command::Dlq(args) => dlq::cmd_dlq(args).await,
+        Command::Tokens(args) => tokens::cmd_tokens(args).await,
         Command::Doctor(args) => doctor::cmd_doctor(args).await,
         Command::Wait(args) => wait::cmd_wait(args).await,
         Command::Lab(args) => lab::cmd_lab(args).await,

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::output::{print, remark, table};
 use super::text::{harmless, shortened};
 use super::{CommandError, CommandResult};
-use crate::client::Client;
+use crate::client::{Client, ClientError};
 
 const VALUE_CHARACTERS_MAX: usize = 80;
 
@@ -21,12 +21,21 @@ struct Written {
 
 /// Creates the `noun` at `path`, or changes just these keys.
 pub async fn set(client: &Client, path: &str, noun: &str, pairs: &[String]) -> CommandResult {
-    let reply = client.call(Method::PATCH, path, &changes(pairs)?).await.map_err(|error| match error.status() {
-        Some(StatusCode::UNPROCESSABLE_ENTITY) => CommandError::usage(harmless(&error.to_string())),
-        _ => error.into(),
-    })?;
+    let reply = client.call(Method::PATCH, path, &changes(pairs)?).await.map_err(wrong_value_is_usage)?;
     reply.json::<Written>()?.warnings.iter().for_each(|warning| remark(&format!("warning: {warning}")));
     print(&format!("{} {noun}.", if reply.status == StatusCode::CREATED { "Created" } else { "Changed" }))
+}
+
+pub fn wrong_value_is_usage(error: ClientError) -> CommandError {
+    match error.status() {
+        Some(StatusCode::UNPROCESSABLE_ENTITY) => CommandError::usage(harmless(&error.to_string())),
+        _ => error.into(),
+    }
+}
+
+/// The value parser of a `NAME=VALUE` flag.
+pub fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("it has no `=`")
 }
 
 fn changes(pairs: &[String]) -> CommandResult<Table> {
@@ -109,6 +118,7 @@ mod tests {
             ("topics", "a, b", json!(["a", "b"])),
             ("topics", "2026", json!(["2026"])),
             ("topics", "[\"a\"]", json!(["a"])),
+            ("match", "{customer='42'}", json!({"customer": "42"})),
             ("filter", "", Value::Null),
             ("schema", "null", Value::Null),
         ] {

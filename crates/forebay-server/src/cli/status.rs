@@ -9,13 +9,15 @@ use serde::Deserialize;
 
 use super::CommandResult;
 use super::connection::name;
+use super::history_args::with_query;
 use super::interrupt::until_interrupted;
 use super::output::{Format, fields, paragraphs, print, remark, table};
 use super::repair::repairs_table;
 use super::setting_args::settings_table;
-use super::text::{ago, count, or_dash, rate, span, time, word};
+use super::text::{ago, count, harmless, or_dash, rate, span, time, word};
 use crate::client::{Client, ClientError, Reply, subscription_path};
 
+const PAGE_DEFAULT: u32 = 100;
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 const LEGEND: &str = "LAG: not yet tried. PENDING: in flight or waiting for a retry. DEAD: out of attempts.\n\
@@ -26,6 +28,8 @@ pub struct StatusArgs {
     /// Show this subscription in detail
     #[arg(value_parser = name)]
     name: Option<String>,
+    #[command(flatten)]
+    list: ListArgs,
     /// Show it afresh every second
     #[arg(short, long)]
     watch: bool,
@@ -33,19 +37,64 @@ pub struct StatusArgs {
     format: Format,
 }
 
+#[derive(Debug, clap::Args)]
+#[group(conflicts_with = "name", multiple = true)]
+struct ListArgs {
+    /// List those that read this topic
+    #[arg(long, value_parser = name)]
+    topic: Option<String>,
+    /// List those in this state, such as paused or disabled
+    #[arg(long)]
+    state: Option<String>,
+    /// List those with this label
+    #[arg(long, value_name = "NAME:VALUE")]
+    label: Option<String>,
+    /// List those with this in their name
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
+    /// The most to list; by default 100, or with --json all
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=forebay::LIST_MAX as i64))]
+    limit: Option<u32>,
+    /// Go on from where an earlier list ended
+    #[arg(long, value_name = "NEXT")]
+    after: Option<String>,
+}
+
+impl ListArgs {
+    fn conditions(&self) -> [(&'static str, Option<String>); 5] {
+        let Self { topic, state, label, search, after, .. } = self;
+        [("topic", topic), ("state", state), ("label", label), ("search", search), ("after", after)]
+            .map(|(name, value)| (name, value.clone()))
+    }
+
+    fn is_narrowed(&self) -> bool {
+        self.conditions().iter().any(|(_, value)| value.is_some())
+    }
+}
+
 impl StatusArgs {
+    fn path(&self) -> String {
+        let limit = self.list.limit.or((!self.format.json).then_some(PAGE_DEFAULT)).map(|limit| limit.to_string());
+        let list = || with_query("/v1/subscriptions", self.list.conditions().into_iter().chain([("limit", limit)]));
+        self.name.as_deref().map_or_else(list, subscription_path)
+    }
+
     fn text(&self, reply: &Reply) -> CommandResult<String> {
-        if self.name.is_some() { self.format.text(reply, detail) } else { self.format.text(reply, overview) }
+        match self.name {
+            Some(_) => self.format.text(reply, detail),
+            None => self.format.text(reply, |page| overview(page, self.list.is_narrowed())),
+        }
     }
 }
 
 #[derive(Deserialize)]
 struct Subscriptions {
     subscriptions: Vec<SubscriptionStatus>,
+    next: Option<String>,
 }
 
 pub async fn cmd_status(client: Client, args: StatusArgs) -> CommandResult {
-    let path = args.name.as_deref().map_or_else(|| "/v1/subscriptions".into(), subscription_path);
+    let path = args.path();
     let reply = client.get(&path).await?;
     if !args.watch {
         return print(&args.text(&reply)?);
@@ -70,8 +119,15 @@ pub async fn cmd_status(client: Client, args: StatusArgs) -> CommandResult {
     .await
 }
 
-fn overview(Subscriptions { subscriptions }: Subscriptions) -> String {
-    if subscriptions.is_empty() {
+fn overview(Subscriptions { subscriptions, next }: Subscriptions, is_narrowed: bool) -> String {
+    let more = next.map(|next| {
+        harmless(&format!(
+            "There are more: add --after {next}, or narrow it with --search, --label, --topic or --state"
+        ))
+    });
+    if subscriptions.is_empty() && (is_narrowed || more.is_some()) {
+        return more.unwrap_or_else(|| "No subscription matches.".into());
+    } else if subscriptions.is_empty() {
         return "There are no subscriptions yet. Make one with: forebay subscriptions set NAME topics=TOPIC [target=URL]"
             .into();
     }
@@ -104,7 +160,7 @@ fn overview(Subscriptions { subscriptions }: Subscriptions) -> String {
         ">OUT/S",
         "NEXT LOSS",
     ];
-    paragraphs([table(headings, rows), LEGEND.into()])
+    paragraphs([table(headings, rows), LEGEND.into(), more.unwrap_or_default()])
 }
 
 fn state(status: &SubscriptionStatus) -> String {
@@ -153,7 +209,7 @@ fn ledger(ledger: &Ledger) -> String {
         ("delayed", ledger.delayed, "not yet due"),
         ("acked", ledger.acked, "delivered"),
         ("dead", ledger.dead, "out of attempts or parked; see `forebay dlq list`"),
-        ("filtered", ledger.filtered, "rejected by the filter"),
+        ("filtered", ledger.filtered, "rejected by match or filter"),
         ("skipped", ledger.skipped, "passed over by a seek or a resume"),
         ("discarded", ledger.discarded, "dropped after the last attempt, or purged"),
         ("lost", ledger.lost, "removed before delivery"),

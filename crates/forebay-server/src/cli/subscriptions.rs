@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::CommandResult;
 use super::connection::{ConnectionArgs, name};
+use super::endpoints::{cmd_rotate_secret, cmd_test};
 use super::output::{Format, print};
 use super::repair::{ReplayArgs, cmd_replay, cmd_stop};
 use super::selection_args;
@@ -35,7 +36,7 @@ enum Action {
     Set {
         #[command(flatten)]
         subscription: Named,
-        /// Such as topics=a,b or target=URL. A value is JSON, TOML or else text; KEY= restores the default
+        /// Such as topics=a,b, target=URL or 'match={customer="42"}'. A value is JSON, TOML or else text; KEY= restores the default
         #[arg(value_name = "KEY=VALUE")]
         settings: Vec<String>,
     },
@@ -43,8 +44,25 @@ enum Action {
     Delete(Named),
     /// Stop deliveries; the backlog is kept
     Pause(Named),
-    /// Start deliveries again, after a pause or an expiry
+    /// Start deliveries again, after a pause or an expiry, or to a disabled endpoint
     Resume(Named),
+    /// Push one made-up event to its target, and say how that went; exit 1 if it fails
+    Test {
+        #[command(flatten)]
+        subscription: Named,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Give it a new signing secret, and print that
+    RotateSecret {
+        #[command(flatten)]
+        subscription: Named,
+        /// How long the earlier secret signs too
+        #[arg(long, value_name = "DURATION", default_value = "24h")]
+        overlap: String,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Move a subscription back to replay events, or forward to skip them
     Seek {
         #[command(flatten)]
@@ -105,6 +123,10 @@ pub async fn cmd_subscriptions(args: SubscriptionsArgs) -> CommandResult {
         }
         Action::Pause(Named { name }) => act(&client, &name, "pause", json!({}), "").await,
         Action::Resume(Named { name }) => act(&client, &name, "resume", json!({}), "").await,
+        Action::Test { subscription: Named { name }, format } => cmd_test(&client, &name, format).await,
+        Action::RotateSecret { subscription: Named { name }, overlap, format } => {
+            cmd_rotate_secret(&client, &name, &overlap, format).await
+        }
         Action::Seek { subscription: Named { name }, to, id } => {
             #[derive(Deserialize)]
             struct Sought {

@@ -84,10 +84,18 @@ fn list(Topics { topics }: Topics) -> String {
             count(topic.published),
             rate(topic.publish_rate),
             ago(topic.last_published_at, topic.as_of),
-            count(topic.subscriptions.len() as u64),
+            count(topic.subscription_count),
         ]
     });
     table(["TOPIC", "BACK END", ">HELD", ">SIZE", ">PUBLISHED", ">IN/S", "LAST EVENT", ">SUBSCRIPTIONS"], rows)
+}
+
+fn subscribers(TopicStatus { name, subscriptions, subscription_count, .. }: &TopicStatus) -> String {
+    const NAMES_MAX: u64 = 50;
+    match *subscription_count {
+        0..=NAMES_MAX => or_dash(Some(subscriptions.join(", "))),
+        many => format!("{}; list them with: forebay subscriptions status --topic {name}", count(many)),
+    }
 }
 
 fn detail(topic: TopicStatus) -> String {
@@ -98,7 +106,7 @@ fn detail(topic: TopicStatus) -> String {
         ("Holds", format!("{}, {}{staged}", counted(topic.events, "event"), HumanBytes(topic.bytes))),
         ("Published", format!("{} ever, {}/s now", count(topic.published), rate(topic.publish_rate))),
         ("Last event", ago(topic.last_published_at, topic.as_of)),
-        ("Subscriptions", or_dash(Some(topic.subscriptions.join(", ")))),
+        ("Subscriptions", subscribers(&topic)),
     ]);
     paragraphs([summary, settings_table(&topic.settings, &topic.origins, |_| true)])
 }

@@ -4,6 +4,7 @@
 //! Another product's file is translated into more tables of the same draft. Then the draft's variables are
 //! substituted and it is checked, so that an error points at the line that the user wrote, in whichever file.
 
+mod coverage;
 mod document;
 mod draft;
 mod files;
@@ -13,6 +14,7 @@ mod problem;
 mod proposal;
 #[cfg(test)]
 mod reference;
+mod scopes;
 mod server;
 mod store;
 mod variables;
@@ -21,6 +23,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+pub use coverage::covers;
 pub use document::Document;
 pub use draft::Draft;
 pub use files::{confine_target_ca, inline_schema, read_text};
@@ -28,6 +31,7 @@ use forebay::Secret;
 pub use load::SECTIONS;
 pub use problem::{ConfigError, Location, Locations, Problem};
 pub use proposal::{LAST_TOKEN, Running};
+pub use scopes::{SCOPE_KEYS, Scopes};
 pub use server::{SERVER_KEYS, ServerSettings, TOKEN_KEYS, TlsFiles, Token, parse_listen};
 pub use store::StoreArg;
 pub use variables::{Environment, escape, replace_references, substitute, variable_or_file};

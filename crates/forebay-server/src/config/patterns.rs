@@ -21,7 +21,7 @@ fn split(pattern: &str) -> Result<(bool, &str), String> {
 }
 
 /// Spells `{a,b}` out. The braces are known to be balanced.
-fn alternatives(glob: &str) -> Result<Vec<String>, String> {
+pub(super) fn alternatives(glob: &str) -> Result<Vec<String>, String> {
     let (mut open, mut spelt) = (vec![glob.to_owned()], Vec::new());
     while let Some(glob) = open.pop() {
         let innermost = glob.split_once('}').and_then(|(start, after)| Some((start.rsplit_once('{')?, after)));

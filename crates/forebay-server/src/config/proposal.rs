@@ -6,13 +6,12 @@ use std::path::PathBuf;
 
 use forebay::{Config, Difference, Secret, SettingError, Table};
 use forebay_core::history::SettingsChange;
-use forebay_core::settings::key::show;
 use serde_json::Value;
 
 use super::files::read_schema;
 use super::load::{Loader, Tables, substitute_all};
 use super::server::{KEYS_FIXED_AT_START, check_exposure};
-use super::{ConfigError, Draft, Environment, Loaded, Locations, SERVER_KEYS, ServerSettings, TOKEN_KEYS, Token};
+use super::{ConfigError, Draft, Environment, Loaded, Locations, SERVER_KEYS, ServerSettings, Token};
 
 /// A reload's words for it.
 pub const LAST_TOKEN: &str = "it has no tokens, and opening the server to everyone takes a restart";
@@ -90,9 +89,8 @@ impl Running {
             shown
         });
         let server = SettingsChange::between("server", &old, &new, &[]).map(|change| Difference::of("", change));
-        let shown = |token: &Token| show(TOKEN_KEYS, token, |_| None);
         let replaced = |old: &Token, new: &Token| Vec::from_iter((old.secret != new.secret).then(|| "secret".into()));
-        let tokens = Difference::among("token", [&self.tokens, &tokens], shown, replaced);
+        let tokens = Difference::among("token", [&self.tokens, &tokens], Token::shown, replaced);
         Ok(Proposal { engine, after_restart, server, tokens })
     }
 }

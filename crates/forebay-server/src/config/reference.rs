@@ -8,7 +8,7 @@ use forebay_core::filter::{NESTING_MAX, SOURCE_BYTES_MAX};
 use forebay_core::settings::key::Key;
 use forebay_core::settings::{SOURCE_KEYS, keys, profiles};
 
-use super::{Document, Draft, SERVER_KEYS, TOKEN_KEYS};
+use super::{Document, Draft, SCOPE_KEYS, SERVER_KEYS, TOKEN_KEYS};
 
 const CAPABILITIES: &str = "# What each back end supports
 
@@ -55,7 +55,7 @@ fn profile_table() -> String {
 fn configuration_page() -> String {
     include_str!("reference_configuration.md")
         .replace("{server}", &key_table([key_rows(SERVER_KEYS), key_rows(keys::ENGINE)].concat()))
-        .replace("{tokens}", &key_table(key_rows(TOKEN_KEYS)))
+        .replace("{tokens}", &key_table([key_rows(TOKEN_KEYS), key_rows(SCOPE_KEYS)].concat()))
         .replace("{sources}", &key_table(key_rows(SOURCE_KEYS)))
         .replace("{topics}", &key_table(key_rows(keys::TOPIC)))
         .replace("{subscriptions}", &key_table(key_rows(keys::SUBSCRIPTION)))

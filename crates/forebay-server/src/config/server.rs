@@ -12,7 +12,8 @@ use forebay_core::settings::kinds::{Flag, List, Optional, PATH, Parsed};
 use forebay_core::settings::{EngineSettings, MASK, Secret, keys};
 use url::Url;
 
-use super::patterns::{HostPatterns, NamePatterns, miscased, overruled};
+use super::patterns::{HostPatterns, miscased, overruled};
+use super::scopes::{SCOPE_KEYS, Scopes};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServerSettings {
@@ -52,12 +53,7 @@ pub struct TlsFiles {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Token {
     pub secret: Secret,
-    /// Topic globs.
-    pub publish: Vec<String>,
-    /// Subscription globs.
-    pub consume: Vec<String>,
-    pub monitor: bool,
-    pub admin: bool,
+    pub scopes: Scopes,
 }
 
 /// `[server]` while it is read: the two halves of TLS come as separate keys.
@@ -70,7 +66,6 @@ pub struct ServerTable {
 
 const ADDRESS: Parsed<SocketAddr> =
     Parsed { takes: "an address and a port", parse: parse_listen, show: SocketAddr::to_string };
-const GLOB: Parsed<String> = Parsed { takes: "a glob", parse: parse_name_glob, show: String::clone };
 const HOST_GLOB: Parsed<String> = Parsed { takes: "a glob", parse: parse_host_glob, show: String::clone };
 const ORIGIN: Parsed<String> = Parsed { takes: "an http or https URL", parse: parse_advertise, show: String::clone };
 const BEARER: Parsed<Secret> = Parsed { takes: "text", parse: parse_bearer, show: |_| MASK.into() };
@@ -100,23 +95,21 @@ pub static SERVER_KEYS: &[Key<ServerTable>] = &[
         "The URL at which other Forebay servers reach this one. By default, `listen`."),
 ];
 
-#[rustfmt::skip]
-pub static TOKEN_KEYS: &[Key<Token>] = &[
-    key!("secret", secret, BEARER, "", "Required. What follows `Authorization: Bearer`."),
-    key!("publish", publish, List(GLOB), "", "Topics that it may publish to."),
-    key!("consume", consume, List(GLOB), "", "Subscriptions that it may pull, settle, and see with their dead letters."),
-    key!("monitor", monitor, Flag, "false", "May see all status, and no bodies."),
-    key!("admin", admin, Flag, "false", "May do everything."),
-];
+/// Beside [`SCOPE_KEYS`].
+pub static TOKEN_KEYS: &[Key<Token>] =
+    &[key!("secret", secret, BEARER, "", "Required. What follows `Authorization: Bearer`.")];
+
+impl Token {
+    /// Every key, with the secret masked.
+    pub fn shown(&self) -> Table {
+        show(TOKEN_KEYS, self, |_| None).into_iter().chain(show(SCOPE_KEYS, &self.scopes, |_| None)).collect()
+    }
+}
 
 /// An IP address or `localhost`, and a port.
 pub fn parse_listen(text: &str) -> Result<SocketAddr, String> {
     let address = text.trim().to_ascii_lowercase().replace("localhost:", "127.0.0.1:");
     address.parse().map_err(|_| format!("{text:?} is not an IP address and a port, such as \"127.0.0.1:4710\""))
-}
-
-fn parse_name_glob(text: &str) -> Result<String, String> {
-    NamePatterns::new(&[text]).map(|_| text.into())
 }
 
 fn parse_host_glob(text: &str) -> Result<String, String> {
@@ -188,18 +181,13 @@ pub(super) fn check_exposure(server: &ServerSettings, tokens: &BTreeMap<String, 
 pub(super) fn read_tokens(tables: &BTreeMap<String, Table>, errors: &mut Vec<SettingError>) -> BTreeMap<String, Token> {
     let mut tokens = BTreeMap::<String, Token>::new();
     for (name, table) in tables {
-        let secret = Secret::new("");
-        let mut token = Token { secret, publish: Vec::new(), consume: Vec::new(), monitor: false, admin: false };
         errors.extend(check_name(name).err().map(|error| SettingError::new(&["tokens", name], error.to_string())));
-        errors.extend(apply(TOKEN_KEYS, &[], table, &["tokens", name], &mut token));
+        let scopes = Scopes::read(table, &["secret"], &["tokens", name], errors);
+        let mut token = Token { secret: Secret::new(""), scopes };
+        let secret = table.clone().into_iter().filter(|(key, _)| key == "secret").collect();
+        errors.extend(apply(TOKEN_KEYS, &[], &secret, &["tokens", name], &mut token));
         if !table.contains_key("secret") {
             errors.push(SettingError::new(&["tokens", name, "secret"], "a token needs a secret"));
-        }
-        for (key, patterns) in [("publish", &token.publish), ("consume", &token.consume)] {
-            if !patterns.is_empty() && patterns.iter().all(|pattern| pattern.starts_with('!')) {
-                let message = "only excludes, and so allows nothing; add \"*\" to allow the rest";
-                errors.push(SettingError::new(&["tokens", name, key], message));
-            }
         }
         let twin = tokens.iter().find(|(_, other)| other.secret == token.secret && !token.secret.expose().is_empty());
         if let Some((other, _)) = twin {
@@ -231,21 +219,18 @@ pub(super) fn access_warnings(
     let topics: Vec<_> = engine.topics.keys().map(String::as_str).collect();
     let subscriptions: Vec<_> = engine.subscriptions.keys().map(String::as_str).collect();
     for (name, token) in tokens {
-        for (key, patterns, names) in
-            [("publish", &token.publish, &topics), ("consume", &token.consume, &subscriptions)]
-        {
-            let path = ["tokens", name, key];
-            warnings.extend(glob_warnings(&path, patterns, names));
-            if token.admin && !patterns.is_empty() {
-                warnings.push(SettingError::new(&path, "has no effect, since admin allows everything"));
-            }
+        for (key, patterns) in token.scopes.globs() {
+            let names = if matches!(key, "publish" | "subscribe") { &topics } else { &subscriptions };
+            warnings.extend(glob_warnings(&["tokens", name, key], patterns, names));
         }
+        let idle = token.scopes.idle_keys().into_iter();
+        warnings.extend(idle.map(|(key, why)| SettingError::new(&["tokens", name, key], why)));
         if token.secret.expose().len() < STRONG_SECRET_BYTES {
             let message = "is short enough to guess; make one with: openssl rand -hex 32";
             warnings.push(SettingError::new(&["tokens", name, "secret"], message));
         }
-        if token.publish.is_empty() && token.consume.is_empty() && !token.monitor && !token.admin {
-            let message = "allows nothing; give it publish, consume, monitor or admin";
+        if token.scopes.allows_nothing() {
+            let message = "allows nothing; give it publish, consume, manage, monitor or admin";
             warnings.push(SettingError::new(&["tokens", name], message));
         }
     }

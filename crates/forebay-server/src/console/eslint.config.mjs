@@ -2,7 +2,7 @@
 
 import rules from "../../../../clients/typescript/eslint.config.js";
 
-const BROWSER = `AbortController AbortSignal Blob Event FormData Node Text TextDecoder TextEncoder URL URLSearchParams
+const BROWSER = `AbortController AbortSignal Blob CustomEvent Event FormData Node Text TextDecoder TextEncoder URL URLSearchParams
   addEventListener atob btoa clearTimeout dispatchEvent document fetch getSelection history localStorage location
   matchMedia navigator performance scrollTo sessionStorage setTimeout`;
 const globals = Object.fromEntries(BROWSER.split(/\s+/).map((name) => [name, "readonly"]));

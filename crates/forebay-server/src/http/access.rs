@@ -1,7 +1,10 @@
-//! Who may do what: tokens and their scopes, other sites' pages, foreign host names, and push targets.
+//! Who is let in: tokens, other sites' pages, foreign host names, and push targets.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use http::header::{AUTHORIZATION, HOST, ORIGIN};
 use http::request::Parts;
@@ -11,8 +14,10 @@ use subtle::ConstantTimeEq;
 use url::Url;
 
 use super::Problem;
-use crate::config::patterns::{HostPatterns, NamePatterns};
-use crate::config::{Loaded, Token};
+use super::caller::{Caller, Expiry, Grant};
+use super::expiring::Claims;
+use crate::config::patterns::HostPatterns;
+use crate::config::{Loaded, Scopes, Token};
 
 const ANOTHER_SITE: &str = "requests from another site's page are refused";
 const FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
@@ -27,7 +32,13 @@ pub enum Access {
     Publish,
     /// `consume` covers the subscription in the path.
     Consume,
+    /// `manage` covers the subscription in the path, and `subscribe` and `match` the events that it takes.
+    Manage,
+    ConsumeOrManage,
+    /// Or `manage`.
     ConsumeOrMonitor,
+    /// `monitor`, or any `manage`: the handler leaves out what that does not cover.
+    List,
     Monitor,
     Admin,
 }
@@ -39,87 +50,45 @@ impl Access {
             Self::AnyToken => "any scope",
             Self::Publish => "`publish`",
             Self::Consume => "`consume`",
-            Self::ConsumeOrMonitor => "`consume` or `monitor`",
+            Self::Manage => "`manage`",
+            Self::ConsumeOrManage => "`consume` or `manage`",
+            Self::ConsumeOrMonitor => "`consume`, `manage` or `monitor`",
+            Self::List => "`monitor` or `manage`",
             Self::Monitor => "`monitor`",
             Self::Admin => "`admin`",
         }
+    }
+
+    pub(super) fn is_by_name(self) -> bool {
+        matches!(self, Self::Publish | Self::Consume) || self.takes_manage()
+    }
+
+    /// Whether `manage` for the subscription in the path is enough.
+    pub(super) fn takes_manage(self) -> bool {
+        matches!(self, Self::Manage | Self::ConsumeOrManage | Self::ConsumeOrMonitor)
     }
 }
 
 /// The part of the configuration that requests are held to. A reload replaces it whole.
 pub struct Policy {
-    grants: Vec<Grant>,
+    tokens: BTreeMap<String, Known>,
     hosts: HostPatterns,
     targets: Option<HostPatterns>,
     /// Where the files that a request names must be.
     pub(super) base_dir: PathBuf,
 }
 
-pub struct Grant {
-    name: String,
+/// A token of the file.
+struct Known {
     /// Digests are all of one length, so comparing them gives away nothing of the secret's.
     digest: [u8; 32],
-    publish: NamePatterns,
-    consume: NamePatterns,
-    monitor: bool,
-    admin: bool,
+    grant: Arc<Grant>,
 }
 
-#[derive(Clone, Copy)]
-pub enum Caller<'a> {
-    /// The server has no tokens.
-    Anyone,
-    Holder(&'a Grant),
-    WithoutToken,
-    WithWrongToken,
-}
-
-impl Grant {
+impl Known {
     fn new(name: &str, token: &Token) -> Result<Self, String> {
-        Ok(Self {
-            name: name.into(),
-            digest: Sha256::digest(token.secret.expose()).into(),
-            publish: NamePatterns::new(&token.publish)?,
-            consume: NamePatterns::new(&token.consume)?,
-            monitor: token.monitor,
-            admin: token.admin,
-        })
-    }
-
-    fn reaches(&self, access: Access, name: &str) -> bool {
-        match access {
-            _ if self.admin => true,
-            Access::Public | Access::AnyToken => true,
-            Access::Publish => self.publish.allows(name),
-            Access::Consume => self.consume.allows(name),
-            Access::ConsumeOrMonitor => self.monitor || self.consume.allows(name),
-            Access::Monitor => self.monitor,
-            Access::Admin => false,
-        }
-    }
-}
-
-impl Caller<'_> {
-    /// As the audit names them.
-    pub fn name(self) -> String {
-        if let Self::Holder(grant) = self { grant.name.clone() } else { "anonymous".into() }
-    }
-
-    /// `name` is the topic or subscription in the path.
-    pub fn check(self, access: Access, name: &str) -> Result<(), Problem> {
-        let unauthorized = |detail| Err(Problem::new(StatusCode::UNAUTHORIZED, detail));
-        match self {
-            _ if access == Access::Public => Ok(()),
-            Self::Anyone => Ok(()),
-            Self::Holder(grant) if grant.reaches(access, name) => Ok(()),
-            Self::Holder(grant) => {
-                let is_by_name = matches!(access, Access::Publish | Access::Consume | Access::ConsumeOrMonitor);
-                let on = if is_by_name { format!(" for {name}") } else { String::new() };
-                Err(Problem::forbidden(format!("the token {} does not have {}{on}", grant.name, access.scopes())))
-            }
-            Self::WithoutToken => unauthorized("this server needs a token: send Authorization: Bearer SECRET"),
-            Self::WithWrongToken => unauthorized("the token is not one of this server's"),
-        }
+        let grant = Arc::new(Grant::new(name.into(), token.scopes.clone(), None)?);
+        Ok(Self { digest: Sha256::digest(token.secret.expose()).into(), grant })
     }
 }
 
@@ -129,8 +98,9 @@ impl Policy {
         let mut hosts = vec!["localhost".to_owned(), "*.localhost".to_owned()];
         hosts.extend(server.allowed_hosts.iter().cloned());
         hosts.extend(server.advertise.iter().filter_map(|url| Some(Url::parse(url).ok()?.domain()?.to_owned())));
+        let known = |(name, token): (&String, &Token)| Known::new(name, token).map(|known| (name.clone(), known));
         Ok(Self {
-            grants: loaded.tokens.iter().map(|(name, token)| Grant::new(name, token)).collect::<Result<_, _>>()?,
+            tokens: loaded.tokens.iter().map(known).collect::<Result<_, _>>()?,
             hosts: HostPatterns::new(&hosts).map_err(|error| format!("allowed_hosts: {error}"))?,
             targets: server.allowed_targets.as_deref().map(HostPatterns::new).transpose()?,
             base_dir: loaded.base_dir.clone(),
@@ -138,11 +108,11 @@ impl Policy {
     }
 
     pub fn is_open(&self) -> bool {
-        self.grants.is_empty()
+        self.tokens.is_empty()
     }
 
     /// Turns away what a browser was tricked into sending, and says who is calling.
-    pub fn admit(&self, head: &Parts, access: Access) -> Result<Caller<'_>, Problem> {
+    pub fn admit(&self, head: &Parts, access: Access) -> Result<Caller, Problem> {
         let headers = &head.headers;
         // A link from another site may open the console.
         let opens_page = access == Access::Public
@@ -157,15 +127,41 @@ impl Policy {
         Ok(self.caller(headers))
     }
 
-    pub fn caller(&self, headers: &HeaderMap) -> Caller<'_> {
+    fn caller(&self, headers: &HeaderMap) -> Caller {
         if self.is_open() {
             return Caller::Anyone;
         }
         let Some(secret) = headers.get(AUTHORIZATION).and_then(bearer) else { return Caller::WithoutToken };
+        match self.with_secret(secret) {
+            Some(known) => Caller::Holder(known.grant.clone()),
+            None => self.expiring(secret).unwrap_or(Caller::WithWrongToken),
+        }
+    }
+
+    fn with_secret(&self, secret: &str) -> Option<&Known> {
         let digest: [u8; 32] = Sha256::digest(secret).into();
-        self.grants.iter().fold(Caller::WithWrongToken, |caller, grant| {
-            if grant.digest.ct_eq(&digest).into() { Caller::Holder(grant) } else { caller }
-        })
+        self.tokens
+            .values()
+            .fold(None, |found, known| if known.digest.ct_eq(&digest).into() { Some(known) } else { found })
+    }
+
+    fn expiring(&self, secret: &str) -> Option<Caller> {
+        let claims = Claims::verified(secret, |maker| Some(&self.tokens.get(maker)?.digest))?;
+        if claims.expires_at <= SystemTime::now().into() {
+            return Some(Caller::WithExpiredToken(claims.expires_at));
+        }
+        let mut errors = Vec::new();
+        let scopes = Scopes::read(&claims.scopes, &[], &[], &mut errors);
+        let expiry = Expiry { at: claims.expires_at, maker: self.tokens.get(&claims.maker)?.grant.clone() };
+        let grant = Grant::new(claims.name(), scopes, Some(expiry)).ok().filter(|_| errors.is_empty())?;
+        Some(Caller::Holder(Arc::new(grant)))
+    }
+
+    /// Signs with the token in `headers`, which a reload may just have withdrawn.
+    pub(super) fn sign(&self, claims: &Claims, headers: &HeaderMap) -> Result<String, Problem> {
+        let maker = headers.get(AUTHORIZATION).and_then(bearer).and_then(|secret| self.with_secret(secret));
+        let withdrawn = || Problem::new(StatusCode::UNAUTHORIZED, "the token has just been withdrawn");
+        Ok(claims.sign(&maker.ok_or_else(withdrawn)?.digest))
     }
 
     /// A page can point its own name at this address, and would then count as the same site.
@@ -195,7 +191,7 @@ impl Policy {
     }
 }
 
-pub(super) fn admit_webhook(head: &Parts) -> Result<Caller<'static>, Problem> {
+pub(super) fn admit_webhook(head: &Parts) -> Result<Caller, Problem> {
     if is_from_another_site(&head.headers) { Err(Problem::forbidden(ANOTHER_SITE)) } else { Ok(Caller::WithoutToken) }
 }
 

@@ -7,10 +7,13 @@ mod api;
 pub mod body;
 mod budget;
 mod call;
+mod caller;
 pub mod connections;
+mod expiring;
 mod forward;
 pub mod input;
 pub mod listener;
+mod managing;
 pub mod metrics;
 mod openapi;
 mod pace;
@@ -33,9 +36,10 @@ use parking_lot::RwLock;
 
 pub use access::{Access, Policy};
 pub(crate) use api::diff::{DiffAnswer, DiffRequest};
-pub(crate) use api::findings::{Findings, ListedFinding};
+pub(crate) use api::findings::{Findings, LeftOut, ListedFinding};
 pub use api::sources::routes as source_routes;
 pub use call::{Answer, Call, json_answer, raw_json_answer};
+pub use caller::Caller;
 pub use problem::Problem;
 pub use route::{Route, router};
 
@@ -53,6 +57,7 @@ pub fn routes() -> Vec<Route> {
     routes.extend(api::dead_letters::routes());
     routes.extend(api::history::routes());
     routes.extend(api::repairs::routes());
+    routes.extend(api::tokens::routes());
     routes.extend(api::lab::routes());
     routes.extend(api::findings::routes());
     routes.extend(api::operations::routes());

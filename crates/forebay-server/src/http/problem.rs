@@ -23,6 +23,8 @@ pub struct Problem {
     retry_after: Option<Duration>,
     /// The URL of the server that can answer.
     pub(super) owner: Option<String>,
+    /// The subscription that blocked a publish, which `detail` names.
+    pub(super) blocker: Option<String>,
     /// The engine refused the call, rather than the HTTP layer before it.
     pub(super) is_from_engine: bool,
 }
@@ -47,7 +49,7 @@ impl Problem {
             detail.truncate(detail.floor_char_boundary(DETAIL_BYTES_MAX));
             detail.push('…');
         }
-        Self { status, detail, retry_after: None, owner: None, is_from_engine: false }
+        Self { status, detail, retry_after: None, owner: None, blocker: None, is_from_engine: false }
     }
 
     pub fn malformed(detail: impl Display) -> Self {
@@ -91,9 +93,11 @@ impl From<Error> for Problem {
             Error::Expired(_) => plain(StatusCode::GONE),
             Error::TooLarge(_) => plain(StatusCode::PAYLOAD_TOO_LARGE),
             Error::Refused(_) | Error::Settings(_) => plain(StatusCode::UNPROCESSABLE_ENTITY),
-            Error::Blocked { retry_after, .. } => {
-                Self { retry_after: Some(*retry_after), ..plain(StatusCode::TOO_MANY_REQUESTS) }
-            }
+            Error::Blocked { subscription, retry_after, .. } => Self {
+                retry_after: Some(*retry_after),
+                blocker: Some(subscription.clone()),
+                ..plain(StatusCode::TOO_MANY_REQUESTS)
+            },
             Error::Full(_) => plain(StatusCode::INSUFFICIENT_STORAGE),
             Error::Elsewhere { url, .. } => Self { owner: Some(url.clone()), ..Self::unavailable(&error) },
             Error::Unavailable(_) => Self::unavailable(&error),

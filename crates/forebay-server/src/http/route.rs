@@ -103,7 +103,7 @@ impl Route {
         let caller =
             if self.takes == Takes::Webhook { admit_webhook(&head) } else { policy.admit(&head, self.access) }?;
         let (name, id) = path_parameters(&mut head).await?;
-        caller.check(self.access, &name)?;
+        caller.check(self.access, &name, None)?;
         // Ignoring `?id=7` would purge every dead letter for someone who meant one, and `?key=A` would lose an order.
         if self.method != Method::GET
             && self.path.starts_with("/v1/")
@@ -117,7 +117,7 @@ impl Route {
             Some(limit) => app.budget.read_body(body, limit, self.purpose()).await?,
             None => Bytes::new(),
         };
-        let call = Arc::new(Call { app: app.clone(), name, id, head, body });
+        let call = Arc::new(Call { app: app.clone(), caller, name, id, head, body });
         // Probes and metrics never wait for memory. Their answers count as their connections'.
         let answer = if self.method == Method::GET && self.path.starts_with("/v1/") {
             let make = || async {
@@ -134,6 +134,7 @@ impl Route {
     }
 
     async fn handle(&self, call: &Arc<Call>) -> Answer {
+        call.check_managed(self.access)?;
         let mut answer = (self.handler)(call.clone()).await;
         // What is not known here may have just been made through another server.
         if answer.as_ref().is_err_and(|problem| problem.status == StatusCode::NOT_FOUND)
@@ -141,12 +142,13 @@ impl Route {
             && call.app.engine.config().has_shared_store()
             && Box::pin(call.app.engine.catch_up()).await.is_ok()
         {
+            call.check_managed(self.access)?;
             answer = (self.handler)(call.clone()).await;
         }
         match answer {
             // Boxed, so that the usual request does not carry a client's state.
             Err(Problem { owner: Some(url), .. }) => Box::pin(call.app.peers.forward(call, &url)).await,
-            answer => answer,
+            answer => answer.map_err(|problem| call.without_others(problem)),
         }
     }
 

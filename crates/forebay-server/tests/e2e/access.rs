@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 
 use crate::harness::*;
+use crate::tokens::issue;
 
-/// Each token's name is also its secret. `stranger` has both kinds of glob, for other names.
+/// Each token's name is also its secret. `stranger` has both kinds of glob, for other names. `off-topic` and `pinned`
+/// manage the subscription's name, and not the events that it takes.
 const TOKENS: &str = r#"
 [tokens.publisher]
 secret = "publisher"
@@ -16,6 +18,19 @@ consume = ["bill*"]
 secret = "stranger"
 publish = ["billing", "order"]
 consume = ["orders", "billing-2"]
+[tokens.manager]
+secret = "manager"
+manage = ["bill*"]
+subscribe = ["ord*"]
+[tokens.off-topic]
+secret = "off-topic"
+manage = ["bill*"]
+subscribe = ["refunds"]
+[tokens.pinned]
+secret = "pinned"
+manage = ["bill*"]
+subscribe = ["ord*"]
+match = { customer = "42" }
 [tokens.monitor]
 secret = "monitor"
 monitor = true
@@ -24,8 +39,8 @@ secret = "admin"
 admin = true
 "#;
 
-const EVERYONE: &str = "nobody wrong publisher consumer stranger monitor";
-const ANY_TOKEN: &str = "publisher consumer stranger monitor";
+const EVERYONE: &str = "nobody wrong publisher consumer stranger manager off-topic pinned monitor";
+const ANY_TOKEN: &str = "publisher consumer stranger manager off-topic pinned monitor";
 
 /// Who, beside `admin`, reaches each route of the topic `orders` and the subscription `billing`.
 const RULES: &[(&str, &str)] = &[
@@ -38,31 +53,33 @@ const RULES: &[(&str, &str)] = &[
     ("DELETE /v1/topics/{topic}", ""),
     ("GET /v1/topics/{topic}/events", ""),
     ("GET /v1/topics/{topic}/events/{id}", ""),
-    ("GET /v1/subscriptions", "monitor"),
-    ("GET /v1/subscriptions/{subscription}", "consumer monitor"),
-    ("PUT /v1/subscriptions/{subscription}", ""),
-    ("PATCH /v1/subscriptions/{subscription}", ""),
-    ("DELETE /v1/subscriptions/{subscription}", ""),
+    ("GET /v1/subscriptions", "manager off-topic pinned monitor"),
+    ("GET /v1/subscriptions/{subscription}", "consumer manager monitor"),
+    ("PUT /v1/subscriptions/{subscription}", "manager"),
+    ("PATCH /v1/subscriptions/{subscription}", "manager"),
+    ("DELETE /v1/subscriptions/{subscription}", "manager"),
     ("POST /v1/subscriptions/{subscription}/pull", "consumer"),
     ("POST /v1/subscriptions/{subscription}/ack", "consumer"),
     ("POST /v1/subscriptions/{subscription}/nack", "consumer"),
     ("POST /v1/subscriptions/{subscription}/extend", "consumer"),
     ("POST /v1/subscriptions/{subscription}/release", "consumer"),
-    ("POST /v1/subscriptions/{subscription}/pause", ""),
-    ("POST /v1/subscriptions/{subscription}/resume", ""),
-    ("POST /v1/subscriptions/{subscription}/rotate-secret", ""),
-    ("POST /v1/subscriptions/{subscription}/seek", ""),
-    ("POST /v1/subscriptions/{subscription}/park", ""),
+    ("POST /v1/subscriptions/{subscription}/pause", "manager"),
+    ("POST /v1/subscriptions/{subscription}/resume", "manager"),
+    ("POST /v1/subscriptions/{subscription}/rotate-secret", "manager"),
+    ("POST /v1/subscriptions/{subscription}/seek", "manager"),
+    ("POST /v1/subscriptions/{subscription}/park", "manager"),
     ("GET /v1/subscriptions/{subscription}/dead-letters", "consumer"),
     ("DELETE /v1/subscriptions/{subscription}/dead-letters", "consumer"),
     ("GET /v1/subscriptions/{subscription}/dead-letters/{id}", "consumer"),
     ("POST /v1/subscriptions/{subscription}/dead-letters/redrive", "consumer"),
-    ("GET /v1/subscriptions/{subscription}/attempts", "consumer monitor"),
-    ("GET /v1/subscriptions/{subscription}/timeline", "consumer monitor"),
+    ("GET /v1/subscriptions/{subscription}/attempts", "consumer manager monitor"),
+    ("GET /v1/subscriptions/{subscription}/timeline", "consumer manager monitor"),
+    ("POST /v1/subscriptions/{subscription}/test", "consumer manager"),
+    ("POST /v1/tokens", ANY_TOKEN),
     ("GET /v1/audit", ""),
     ("GET /v1/subscriptions/{subscription}/dead-letters/summary", "consumer"),
-    ("POST /v1/subscriptions/{subscription}/replay", ""),
-    ("DELETE /v1/subscriptions/{subscription}/repairs/{id}", "consumer"),
+    ("POST /v1/subscriptions/{subscription}/replay", "manager"),
+    ("DELETE /v1/subscriptions/{subscription}/repairs/{id}", "consumer manager"),
     ("GET /v1/subscriptions/{subscription}/lab", "consumer monitor"),
     ("GET /v1/lab", "monitor"),
     ("POST /v1/lab", "monitor"),
@@ -99,16 +116,28 @@ fn every_route_has_a_rule_in_this_file() {
 #[test]
 fn each_kind_of_token_reaches_just_its_routes() {
     let server = Server::start(&(subscription("billing", "orders", "") + TOKENS));
+    let file: toml::Table = TOKENS.parse().unwrap();
+    // Each token of the file issues one with all its own scopes.
+    let expiring = file["tokens"].as_table().unwrap().iter().map(|(name, token)| {
+        let mut scopes = json!(token);
+        scopes.as_object_mut().unwrap().remove("secret");
+        (name.as_str(), issue(&server, name, scopes))
+    });
+    let callers: Vec<_> =
+        EVERYONE.split(' ').chain(["admin"]).map(|name| (name, name.into())).chain(expiring).collect();
     for (route, allowed) in RULES {
-        for caller in EVERYONE.split(' ').chain(["admin"]) {
-            let request = request_for(&server, route);
-            let status = if caller == "nobody" { request } else { request.token(caller) }.send().status;
-            let expected = match caller {
-                _ if caller == "admin" || allowed.split(' ').any(|name| name == caller) => None,
+        for (caller, secret) in &callers {
+            let (request, expires) = (request_for(&server, route), caller != secret);
+            let status = if *caller == "nobody" { request } else { request.token(secret) }.send().status;
+            let expected = match *caller {
+                _ if expires && *route == "POST /v1/tokens" => Some(403),
+                "consumer" if expires && route.ends_with("/lab") => Some(403),
+                _ if *caller == "admin" || allowed.split(' ').any(|name| name == *caller) => None,
                 "nobody" | "wrong" => Some(401),
                 _ => Some(403),
             };
-            assert_eq!(Some(status).filter(|status| [401, 403].contains(status)), expected, "{caller}: {route}");
+            let refusal = Some(status).filter(|status| [401, 403].contains(status));
+            assert_eq!(refusal, expected, "{caller}, expiring: {expires}: {route}");
         }
     }
 }

@@ -16,6 +16,7 @@ mod cloudevents;
 mod cluster;
 mod connections;
 mod consume;
+mod customers;
 mod demo;
 mod deploy;
 mod doctor;
@@ -57,4 +58,5 @@ mod status;
 mod store;
 #[cfg(feature = "postgres")]
 mod store_on_postgres;
+mod tokens;
 mod unruly;

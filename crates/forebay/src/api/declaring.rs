@@ -1,6 +1,8 @@
 //! Setting and deleting topics and subscriptions while running.
 
-use forebay_core::catalog::{Change, Keys};
+use std::sync::Arc;
+
+use forebay_core::catalog::{Change, Keys, SubscriptionDefinition};
 use forebay_core::filter::Filter;
 use forebay_core::settings::SettingError;
 use futures_util::FutureExt;
@@ -39,6 +41,12 @@ impl Forebay {
     /// Creates a subscription or changes just these keys, and of `headers` just those named; `null` removes one.
     pub async fn change_subscription(&self, name: &str, changes: Value) -> Result<Applied> {
         self.put_subscription(name, Keys::Merge(changes)).await
+    }
+
+    /// A subscription's keys and settings, whoever owns it.
+    #[doc(hidden)]
+    pub fn subscription_definition(&self, name: &str) -> Option<Arc<SubscriptionDefinition>> {
+        Some(self.parts.subscriptions.find(name)?.config().definition.clone())
     }
 
     /// Deletes a subscription with its backlog and dead letters.

@@ -17,6 +17,7 @@ mod searching;
 mod secrets;
 mod start;
 mod status;
+mod test_delivery;
 mod trace;
 mod warnings;
 mod workload;

@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::test_delivery::TestDeliveries;
 use crate::announce::Announcer;
 use crate::audit::Audit;
 use crate::backends::Backends;
@@ -58,6 +59,7 @@ pub(super) struct Parts {
     pub reconciler: ReconcilerHandle,
     pub catch_up: CatchUp,
     pub sequencers: Sequencers,
+    pub tests: TestDeliveries,
     pub audit: Audit,
     pub history: History,
     pub scheduler: Arc<Scheduler>,
@@ -143,13 +145,14 @@ impl Parts {
         });
         let memory = DeliveryMemory::new(&options.config.engine);
         let (repairs_found, found) = mpsc::unbounded_channel();
+        let connections = ConnectionLimit::new(None);
         let registries = Registries {
             config: config.clone(),
             backends: backends.clone(),
             topics: topics.clone(),
             subscriptions: subscriptions.clone(),
             services: Arc::new(WorkerServices {
-                connections: ConnectionLimit::new(None),
+                connections: connections.clone(),
                 decoded_since,
                 memory: memory.clone(),
                 publisher: publisher.clone(),
@@ -205,6 +208,7 @@ impl Parts {
             reconciler,
             sequencers: Sequencers::start(sequencing),
             catch_up,
+            tests: TestDeliveries::new(connections),
             audit,
             history,
             scheduler,

@@ -43,7 +43,7 @@ fn respond(event: &Event, left: u64) -> Response {
 
 impl Consumers {
     pub fn new(engine: Forebay, loaded: &Loaded, on_broker: bool) -> Self {
-        let token = loaded.tokens.values().find(|token| token.admin).map(|token| token.secret.clone());
+        let token = loaded.tokens.values().find(|token| token.scopes.admin).map(|token| token.secret.clone());
         Self { engine, wait: if on_broker { BROKER_WAIT } else { Duration::ZERO }, token }
     }
 

@@ -29,8 +29,7 @@ function authorization(secret) {
   return secret ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(secret))}` } : {};
 }
 
-async function exchange(method, path, body, signal) {
-  const secret = token.get();
+async function exchange(method, path, body, signal, secret = token.get()) {
   let response, answer;
   try {
     const headers = authorization(secret);
@@ -40,7 +39,9 @@ async function exchange(method, path, body, signal) {
     const what = response ? `the answer (${response.status}) was not Forebay's` : "the server did not answer";
     throw new ApiError(0, what, method);
   }
-  if (response.status === 401 && secret === token.get()) dispatchEvent(new Event("unauthorized"));
+  if (response.status === 401 && secret === token.get()) {
+    dispatchEvent(new CustomEvent("unauthorized", { detail: answer.detail }));
+  }
   return [response, answer];
 }
 
@@ -57,5 +58,5 @@ const patience = () => AbortSignal.timeout(READ_PATIENCE_MS);
 export const get = (path, query) => call("GET", path + queryString(query), undefined, patience());
 export const post = (path, body, signal) => call("POST", path, body, signal);
 
-/** A probe's answer is as good with 503 as with 200. */
-export const probe = async (path) => (await exchange("GET", path, undefined, patience()))[1];
+/** A probe's answer is as good with 503 as with 200. Without a token it is just the status word. */
+export const probe = async (path) => (await exchange("GET", path, undefined, patience(), null))[1];

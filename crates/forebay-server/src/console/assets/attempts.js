@@ -61,7 +61,7 @@ function eventColumns(name) {
   const event = ({ topic, id }) =>
     h("a", { href: may.administer() ? traceAddress(topic, id) : narrowed({ id }) }, h("code.id", id));
   const key = ({ key }) => key !== null && h("a", { href: narrowed({ key }) }, quoted(key));
-  return [{ label: "Event", cell: event }, may.consume(name) && { label: "Key", cell: key }].filter(Boolean);
+  return [{ label: "Event", cell: event }, may.read(name) && { label: "Key", cell: key }].filter(Boolean);
 }
 
 export function attemptsTab(name) {
@@ -76,7 +76,7 @@ export function attemptsTab(name) {
     pager(next, "Older"),
   ];
   const list = panel({ load, view, holdsStill: true });
-  const form = filters(FIELDS.filter((field) => field !== "key" || may.consume(name)));
+  const form = filters(FIELDS.filter((field) => field !== "key" || may.read(name)));
   const note = h("span.faint");
   return {
     element: h("div.stack", form.element, section("Attempts", note, list.element)),

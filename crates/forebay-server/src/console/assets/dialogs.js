@@ -2,7 +2,7 @@
 
 import { form, h, patch } from "./dom.js";
 import { sentence } from "./format.js";
-import { button } from "./parts.js";
+import { button, field } from "./parts.js";
 
 const TOAST_MS = 6000;
 /** Pause becomes Resume under the same finger, so a button rests this long after it has acted. */
@@ -60,6 +60,27 @@ export function ask({ title, text, fields, verb, isDestructive, action }) {
   const content = [h("h2", title), about, fields, refusal, h("div.tools", cancel, confirm)];
   const names = { "aria-label": title, "aria-describedby": about.id };
   const dialog = h("dialog", names, form("form.stack", submit, content));
+  dialog.addEventListener("close", () => dialog.remove());
+  document.body.append(dialog);
+  dialog.showModal();
+}
+
+/** Shows a secret, which is gone once the dialog closes. */
+export function reveal(title, text, label, secret) {
+  const value = h("input", { value: secret, readonly: true, onclick: ({ target }) => target.select() });
+  // A page that is neither HTTPS nor local has no clipboard.
+  const copy = () =>
+    navigator.clipboard.writeText(secret).then(
+      () => toast("Copied."),
+      () => value.select(),
+    );
+  const tools = [navigator.clipboard && button("Copy", copy), button("Done", () => dialog.close(), "primary")];
+  const content = [h("h2", title), h("p", text), field(label, value), h("div.tools", tools)];
+  const dialog = h(
+    "dialog",
+    { "aria-label": title },
+    form("form.stack", () => dialog.close(), content),
+  );
   dialog.addEventListener("close", () => dialog.remove());
   document.body.append(dialog);
   dialog.showModal();

@@ -6,7 +6,8 @@ import { field } from "./parts.js";
 import { fromTyped, toTyped } from "./time.js";
 
 const CAUSES = "dns refused unreachable tls forbidden-address broken timeout status nack lease handler parked";
-const ACTIONS = "change reload pause resume seek park replay redrive purge stop backup drain token";
+const ACTIONS = "change reload pause resume seek park replay redrive purge stop backup drain token rotate";
+const STATES = "active paused disabled waiting expired orphaned";
 const TIME = {
   isTime: true,
   look: "time",
@@ -22,6 +23,10 @@ const FIELDS = {
   subject: { label: "Subject", placeholder: "A topic or subscription" },
   action: { label: "Action", choices: ACTIONS.split(" ") },
   actor: { label: "Who", placeholder: "A token's name" },
+  search: { label: "Name has" },
+  label: { label: "Label", placeholder: "customer:42" },
+  topic: { label: "Topic" },
+  state: { label: "State", choices: STATES.split(" ") },
   since: { label: "Since", ...TIME },
   until: { label: "Until", ...TIME },
   filter: { label: "Filter (CEL)", placeholder: 'data.currency == "JPY"', look: "wide" },

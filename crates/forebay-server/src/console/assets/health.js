@@ -1,14 +1,16 @@
 // Judges what is wrong: the server's findings, and what only its probe and the ledgers show.
 
-import { may } from "./access.js";
+import { may, scopes } from "./access.js";
 import { get, probe } from "./api.js";
 import { SEVERITIES, byCause, subjectKind } from "./findings.js";
 import { count, counted } from "./format.js";
 import { droppedLately } from "./discards.js";
 
+/** Of each kind of finding, a large server is asked for so many, and for a count of the rest. */
+const FINDINGS_PER_CODE = 100;
 const OF_EVERYTHING = ["draining", "store-failing", "backend-down"];
 const OF_OUTAGES = [
-  ...["worker-stuck", "cannot-attach", "expired", "breaker-open"],
+  ...["worker-stuck", "cannot-attach", "expired", "disabled", "breaker-open"],
   ...["consumer-absent", "stalled", "waiting", "orphaned"],
 ];
 /** The server's codes for what the console would otherwise say of a state itself. */
@@ -46,6 +48,11 @@ const PROBED = {
 const STATES = {
   paused: ["It is paused", "Someone paused it; the audit says who.", "Resume it."],
   waiting: ["It is attached to none of its topics", "Its back end has not let it in yet.", "Check its back end."],
+  disabled: [
+    "It is disabled",
+    "Its endpoint kept failing, or answered that it is gone. Nothing is sent, and the backlog is kept.",
+    "Mend the endpoint, send a test, and have it resumed.",
+  ],
   expired: ["It has expired", "Its consumer was away for longer than expire_after.", "Resume it."],
   orphaned: ["It is gone from the server's file", "Its backlog is kept.", "Declare it again, or delete it."],
 };
@@ -53,8 +60,10 @@ const STATES = {
 async function fromStatus(status) {
   const { name, state, ledger, last_error: error } = status;
   const found = [];
+  // To whoever sees only their own subscriptions, each is theirs to mend.
+  const monitored = status.settings.monitored !== false || !may.monitor();
   const add = (code, severity, what, why, fix) =>
-    found.push({ code, severity, subject: name, subject_kind: "subscription", what, why, fix });
+    found.push({ code, severity, subject: name, subject_kind: "subscription", monitored, what, why, fix });
   const lastError = error ? `The last error was "${error}".` : "";
   const waiting = ledger.lag + ledger.pending;
   if (STATES[state]) {
@@ -78,18 +87,21 @@ async function fromStatus(status) {
   return found;
 }
 
-/** What the server says of itself. A token without `monitor` gets no findings. */
-export async function loadReport() {
-  const [{ status }, answer] = await Promise.all([probe("readyz"), may.monitor() ? get("v1/findings") : {}]);
-  return { readiness: status, findings: answer.findings ?? [], unreachable: answer.unreachable ?? [] };
+/** What the server says of itself. A token without `monitor` gets no findings. Those of `subscription` are all there. */
+export async function loadReport(subscription) {
+  const query = scopes.is_large ? { per_code: FINDINGS_PER_CODE, subscription } : {};
+  const [{ status }, answer] = await Promise.all([probe("readyz"), may.monitor() ? get("v1/findings", query) : {}]);
+  const { findings = [], unreachable = [], left_out: leftOut = [] } = answer;
+  return { readiness: status, findings, unreachable, leftOut };
 }
 
 /** The report's findings and those that follow from it and from `statuses`: each cause, then its symptoms. */
-export async function judge({ readiness, findings }, statuses) {
+export async function judge({ readiness, findings, leftOut }, statuses) {
   const server = { severity: "critical", subject: "this server", subject_kind: "server" };
   const identity = (it) => `${STATES_BY_CODE[it.code] ?? it.code} ${subjectKind(it) === "server" ? "" : it.subject}`;
   const raised = new Set(findings.map(identity));
-  const unsaid = (own) => own.filter((finding) => !raised.has(identity(finding)));
+  const countedCodes = new Set(leftOut.map(({ code }) => STATES_BY_CODE[code] ?? code));
+  const unsaid = (own) => own.filter((finding) => !raised.has(identity(finding)) && !countedCodes.has(finding.code));
   const ofServer = unsaid(PROBED[readiness] ? [{ ...PROBED[readiness], ...server }] : []);
   const ofStatuses = unsaid((await Promise.all(statuses.map(fromStatus))).flat());
   ofStatuses.sort((one, other) => harm(other) - harm(one));

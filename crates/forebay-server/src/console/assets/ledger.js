@@ -11,7 +11,7 @@ const ENTRIES = [
   ["delayed", "faint", "not yet due"],
   ["dead", "warning", "kept as dead letters"],
   ["lost", "critical", "gone undelivered"],
-  ["filtered", "faint", "rejected by the filter"],
+  ["filtered", "faint", "rejected by match or filter"],
   ["skipped", "faint", "passed over by a seek or a resume"],
   ["discarded", "faint", "dropped after the last attempt, or purged"],
 ];

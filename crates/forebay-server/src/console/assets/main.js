@@ -1,16 +1,18 @@
 // Shows the page that the address names, or asks for a token.
 
-import { areScopesKnown, forgetScopes, loadScopes, may } from "./access.js";
-import { changedAddress, currentPath, currentQuery } from "./address.js";
+import { areScopesKnown, forgetScopes, loadScopes, may, scopes } from "./access.js";
+import { changedAddress, currentPath, currentQuery, remember } from "./address.js";
 import { token } from "./api.js";
 import { auditPage } from "./audit.js";
 import { clearedPage } from "./cleared.js";
 import { copy } from "./clipboard.js";
 import { form, h } from "./dom.js";
+import { moment } from "./format.js";
 import { labPage } from "./lab.js";
 import { keepLive, showConnection } from "./live.js";
 import { overviewPage } from "./overview.js";
 import { empty, field } from "./parts.js";
+import { subscriptionsPage } from "./subscription-search.js";
 import { subscriptionPage } from "./subscription.js";
 import { pinned } from "./time.js";
 import { topicPage } from "./topic.js";
@@ -20,6 +22,7 @@ const THEME = "forebay-theme";
 /** A page may return a function that follows a change of the address's query; otherwise it is built afresh. */
 const PAGES = [
   [/^$/, overviewPage],
+  [/^subscriptions$/, subscriptionsPage],
   [/^subscriptions\/([\w.:-]+)(?:\/(attempts|dead-letters|replay))?$/, subscriptionPage],
   [/^topics\/([\w.:-]+)$/, topicPage],
   [/^topics\/([\w.:-]+)\/trace$/, tracePage],
@@ -29,7 +32,8 @@ const PAGES = [
   [/^/, ({ root }) => root.append(empty("No such page", h("a", { href: "#/" }, "Back to the overview")))],
 ];
 const NAVIGATION = [
-  ["to-overview", overviewPage, () => true],
+  ["to-overview", overviewPage, () => !may.seeOnlyOne()],
+  ["to-subscriptions", subscriptionsPage, () => may.list() && !may.seeOnlyOne()],
   ["to-earlier", clearedPage, may.monitor],
   ["to-audit", auditPage, may.administer],
   ["to-lab", labPage, may.monitor],
@@ -52,8 +56,19 @@ function blankPage(page) {
   root.replaceChildren();
   showConnection("");
   signOut.hidden = !token.get();
+  document.getElementById("expiry").textContent = scopes.expires_at ? `Access ends ${moment(scopes.expires_at)}` : "";
   document.title = "Forebay";
   return { root, signal: leaving.signal };
+}
+
+/** A customer's link has its token after the `#`, which no server or proxy sees. It does not stay in the address. */
+function takeTokenFromLink() {
+  const secret = currentQuery().token;
+  if (!secret) return;
+  remember({ token: null });
+  forgetToken();
+  token.set(secret);
+  shown = {};
 }
 
 function route() {
@@ -65,6 +80,7 @@ function route() {
 }
 
 function followAddress() {
+  takeTokenFromLink();
   if (shown.path === currentPath() && typeof shown.followQuery === "function") {
     for (const dialog of document.querySelectorAll("dialog")) dialog.close();
     return shown.followQuery();
@@ -79,9 +95,11 @@ function forgetToken() {
   forgetScopes();
 }
 
-function askForToken() {
+function askForToken({ detail }) {
   if (root.querySelector(".sign-in")) return;
-  const wasRefused = Boolean(token.get());
+  const hasExpired = detail?.startsWith("the token expired");
+  const why = hasExpired ? "That token has expired. Ask for a new link." : "That token is not one of this server's.";
+  const refusal = token.get() && why;
   forgetToken();
   blankPage();
   const input = h("input", { name: "secret", type: "password", required: true });
@@ -93,7 +111,7 @@ function askForToken() {
     h("h1", "This server needs a token"),
     h("p", "A monitor token shows all status, a consume token its own subscriptions, and an admin token everything."),
     field("Token", input),
-    h("p.refusal", { role: "alert" }, wasRefused && "That token is not one of this server's."),
+    h("p.refusal", { role: "alert" }, refusal),
     h("button.primary", "Sign in"),
     h("p.faint", "It is kept in this tab only, until you close it."),
   ];
@@ -132,4 +150,5 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
   target.focus();
 });
+takeTokenFromLink();
 route();

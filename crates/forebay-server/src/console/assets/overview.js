@@ -1,75 +1,27 @@
 // The first screen: is anything wrong?
 
-import { loadScopes, may, scopes } from "./access.js";
+import { loadScopes, may, reachedNames, scopes } from "./access.js";
+import { address, subscriptionAddress } from "./address.js";
 import { get, subscriptionPath } from "./api.js";
 import { h, patch } from "./dom.js";
-import { byCause, causeList, subjectKind, subjectLink } from "./findings.js";
+import { causeList, subjectLink } from "./findings.js";
 import { firstDelivery } from "./first-delivery.js";
-import { ago, count, counted, rate, size, span, untilLoss } from "./format.js";
-import { harm, isOutage, judge, loadReport } from "./health.js";
+import { ago, count, counted, rate, size } from "./format.js";
+import { judge, loadReport } from "./health.js";
 import { listing } from "./listing.js";
 import { keepLive } from "./live.js";
-import { BREAKER_TONES, button, empty, some, subscriptionLink, topicLink } from "./parts.js";
+import { button, empty, labelTexts, numeric, section, tally, topicLink } from "./parts.js";
 import { askToPublish } from "./publish.js";
-import { repairText } from "./repairs.js";
-import { nextStep, stateBadge } from "./status.js";
+import { nextStep } from "./status.js";
+import { PAGE_SUBSCRIPTIONS, pageTable, searchForm } from "./subscription-search.js";
+import { SUBSCRIPTION_COLUMNS, withFindings } from "./subscription-table.js";
+import { byOwner, foldedFindings } from "./unmonitored.js";
 import { noVerdict, verdict } from "./verdict.js";
 
 const FINDINGS_AT_FIRST = 4;
 const FINDINGS_MORE = 50;
-
-const numeric = (label, rank, cell) => ({ label, rank, cell, number: true });
-const tally = (number, tone) => h("span", { class: number === 0 ? "faint" : tone }, count(number));
-
-function lossCell(row) {
-  const { seconds_until_loss: seconds, findings } = row;
-  const isCritical = findings.some((finding) => finding.severity === "critical");
-  return h("span", { class: seconds === null ? "faint" : isCritical && "critical" }, untilLoss(row));
-}
-
-const SUBSCRIPTION_COLUMNS = [
-  {
-    label: "Name",
-    cell: ({ name, mode, topics }) => [subscriptionLink(name), h("small", `${mode} from `, some(topics, String))],
-  },
-  {
-    label: "State",
-    rank: (row) => row.harm,
-    cell: (row) => [stateBadge(row, row.findings), row.repairs?.map((repair) => h("small", repairText(repair)))],
-  },
-  numeric(
-    "Lag",
-    (row) => row.ledger.lag,
-    (row) => tally(row.ledger.lag),
-  ),
-  numeric(
-    "Oldest",
-    (row) => row.lag_seconds,
-    (row) => h("span", { class: !row.lag_seconds && "faint" }, span(row.lag_seconds)),
-  ),
-  numeric(
-    "Pending",
-    (row) => row.ledger.pending,
-    (row) => tally(row.ledger.pending),
-  ),
-  numeric(
-    "Dead letters",
-    (row) => row.ledger.dead,
-    (row) => tally(row.ledger.dead, "warning"),
-  ),
-  numeric(
-    "In / out",
-    (row) => row.publish_rate,
-    (row) => `${rate(row.publish_rate)} · ${rate(row.finish_rate)}`,
-  ),
-  {
-    label: "Breaker",
-    number: true,
-    rank: (row) => row.circuit_state !== "closed",
-    cell: ({ circuit_state: state }) => h("span", { class: BREAKER_TONES[state] ?? "faint" }, state.replace("_", " ")),
-  },
-  numeric("Until loss", (row) => -(row.seconds_until_loss ?? Number.MAX_VALUE), lossCell),
-];
+/** Up to so many subscriptions are fetched at once, and sorted and filtered here. */
+const FEW_MAX = 1000;
 
 const TOPIC_COLUMNS = [
   {
@@ -78,8 +30,8 @@ const TOPIC_COLUMNS = [
   },
   numeric(
     "Subscriptions",
-    (row) => row.subscriptions.length,
-    (row) => tally(row.subscriptions.length),
+    (row) => row.subscription_count,
+    (row) => tally(row.subscription_count),
   ),
   numeric(
     "Rate",
@@ -109,51 +61,59 @@ const PUBLISHER_COLUMNS = [
   { label: "Action", cell: ({ name }) => button("Publish a test event…", () => askToPublish(name)) },
 ];
 
-/** Gives each subscription its own findings and the outages that reach it, and the harm of the worst. */
-function withFindings({ subscriptions, topics, findings }) {
-  const bySubject = Map.groupBy(findings, (it) =>
-    subjectKind(it) === "server" ? "server" : `${subjectKind(it)} ${it.subject}`,
-  );
-  const of = (subject) => bySubject.get(subject) ?? [];
-  const backends = new Map(topics.map((topic) => [topic.name, topic.backend]));
-  return subscriptions.map((status) => {
-    const shared = [...of("server"), ...status.topics.flatMap((topic) => of(`backend ${backends.get(topic)}`))];
-    const own = [...of(`subscription ${status.name}`), ...shared.filter(isOutage)];
-    return { ...status, findings: own, harm: Math.max(0, ...own.map(harm)) };
-  });
+/** It has a `next` if there are too many subscriptions to fetch them all. */
+async function loadLists() {
+  const limit = scopes.is_large || !may.monitor() ? PAGE_SUBSCRIPTIONS : FEW_MAX;
+  const [page, topics] = await Promise.all([get("v1/subscriptions", { limit }), may.monitor() && get("v1/topics")]);
+  scopes.is_large = Boolean(page.next);
+  return { unreachable: [], topics: ownTopics(), ...page, ...topics };
 }
 
-async function loadEverything() {
-  const [subscriptions, topics] = await Promise.all([get("v1/subscriptions"), get("v1/topics")]);
-  return { unreachable: [], ...subscriptions, ...topics };
-}
+const ownTopics = () => scopes.publish.map((name) => ({ name }));
 
-/** Without `monitor` there are no lists, so each subscription is asked for by name. */
+/** Without `monitor`, each subscription is asked for by name, unless there are many and the token may list them. */
 async function loadOwn() {
   await loadScopes();
-  const names = scopes.consume;
+  if (scopes.is_partial && may.list()) return loadLists();
+  const names = reachedNames();
   const answers = await Promise.allSettled(names.map((name) => get(subscriptionPath(name))));
   return {
     subscriptions: answers.flatMap((answer) => answer.value ?? []),
     unreachable: names.filter((_, index) => answers[index].reason && answers[index].reason.status !== 404),
-    topics: scopes.publish.map((name) => ({ name })),
+    topics: ownTopics(),
+    isPartial: scopes.is_partial,
   };
 }
 
 async function load() {
-  const [report, lists] = await Promise.all([loadReport(), may.monitor() ? loadEverything() : loadOwn()]);
+  const [report, lists] = await Promise.all([loadReport(), may.monitor() ? loadLists() : loadOwn()]);
   const unreachable = [...new Set([...report.unreachable, ...lists.unreachable])];
-  return { ...lists, unreachable, findings: await judge(report, lists.subscriptions) };
+  const findings = await judge(report, lists.subscriptions);
+  return { isPartial: Boolean(lists.next), ...lists, unreachable, findings, leftOut: report.leftOut };
+}
+
+/** In place of the list of all subscriptions: the first of them, and a search. */
+function firstPage() {
+  const rows = h("div.card");
+  return {
+    element: section("Subscriptions", null, h("div.stack", searchForm().element, rows)),
+    show(state) {
+      const subscriptions = state.subscriptions.slice(0, PAGE_SUBSCRIPTIONS);
+      const next = address("subscriptions", { after: subscriptions.at(-1)?.name });
+      patch(rows, pageTable({ ...state, subscriptions }), h("footer", h("a.forth.button", { href: next }, "Next")));
+    },
+  };
 }
 
 export function overviewPage(page) {
+  if (may.seeOnlyOne()) return location.replace(subscriptionAddress(reachedNames()[0]));
   const [headline, top] = [h("div"), h("div.stack")];
   const none = (noun, scope) => () =>
     may.monitor() ? empty(`No ${noun} yet`) : empty(`No ${noun}`, `This token has ${scope} for none that exists.`);
   const subscriptions = listing({
     title: "Subscriptions",
     columns: SUBSCRIPTION_COLUMNS,
-    words: (row) => [row.name, ...row.topics],
+    words: (row) => [row.name, ...row.topics, ...labelTexts(row)],
     rank: (row) => row.harm,
     shortcut: "/",
     whenEmpty: none("subscriptions", "consume"),
@@ -165,6 +125,7 @@ export function overviewPage(page) {
     rank: () => 0,
     whenEmpty: none("topics", "publish"),
   });
+  const [paged, place] = [firstPage(), h("div")];
   const guide = firstDelivery(() => refresh());
   let limit = FINDINGS_AT_FIRST;
   const show = (state) => {
@@ -172,14 +133,18 @@ export function overviewPage(page) {
       limit += FINDINGS_MORE;
       show(state);
     };
-    const causes = byCause(state.findings);
+    const { own: causes, others } = byOwner(state.findings);
     const hidden = causes.length - limit;
     const shown = causeList(causes.slice(0, limit), { subject: subjectLink, next: nextStep });
     patch(headline, verdict(state));
-    patch(top, shown, hidden > 0 && button(`More findings (${count(hidden)})`, more, "more"), guide(state));
-    subscriptions.show(withFindings(state));
+    const rest = hidden > 0 && button(`More findings (${count(hidden)})`, more, "more");
+    patch(top, shown, rest, foldedFindings(others, state.leftOut), guide(state));
+    if (state.next) paged.show(state);
+    else subscriptions.show(withFindings(state));
+    const { element } = state.next ? paged : subscriptions;
+    if (place.firstChild !== element) place.replaceChildren(element);
     topics.show(state.topics);
   };
-  const content = h("div.page", h("div.stack", headline, top), subscriptions.element, topics.element);
+  const content = h("div.page", h("div.stack", headline, top), place, topics.element);
   const refresh = keepLive(page, content, load, show, () => patch(headline, noVerdict()));
 }

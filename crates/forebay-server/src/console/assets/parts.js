@@ -10,7 +10,8 @@ const NAMES_LISTED = 5;
 /** Plain text where the token could not follow the link. */
 export const linkIf = (isAllowed, href, content, look) =>
   isAllowed ? h("a", { href, class: look }, content) : h("span", { class: look }, content);
-export const subscriptionLink = (name) => linkIf(may.watch(name), subscriptionAddress(name), name, "name");
+export const subscriptionLink = (name) =>
+  linkIf(may.watch(name) || may.list(), subscriptionAddress(name), name, "name");
 export const topicLink = (name) => linkIf(may.monitor(), topicAddress(name), name, "name");
 export const joined = (items) => items.map((item, index) => [index > 0 && ", ", item]);
 export const timeOf = (time) => h("time.faint", { datetime: time, title: moment(time) }, stamp(time));
@@ -100,3 +101,9 @@ export function failure(error) {
   const [title, advice] = FAILURES[error.status] ?? ["That did not work"];
   return h("div", { role: "alert" }, empty(title, h("span.lines-kept", sentence(error.message)), " ", advice));
 }
+
+export const numeric = (label, rank, cell) => ({ label, rank, cell, number: true });
+export const tally = (number, tone) => h("span", { class: number === 0 ? "faint" : tone }, count(number));
+
+/** As the list's `label` takes them. */
+export const labelTexts = ({ settings }) => Object.entries(settings.labels ?? {}).map((pair) => pair.join(":"));

@@ -37,7 +37,7 @@ export function repairList({ name, repairs = [] }, changed) {
       h("strong", repairText(repair)),
       h("progress", { max: selected, value: done, "aria-label": `Progress of the ${kind}` }),
       pace && h("span.faint", `${rate(pace)}, about ${span(Math.ceil((selected - done) / pace))} left`),
-      may.consume(name) && button("Stop…", () => askToStop(name, repair, changed), "small"),
+      may.read(name) && button("Stop…", () => askToStop(name, repair, changed), "small"),
     );
   };
   return repairs.length > 0 && h("ul.repairs.card", { "aria-label": "Repairs" }, repairs.map(row));

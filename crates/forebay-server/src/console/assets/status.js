@@ -4,15 +4,21 @@ import { may } from "./access.js";
 import { address, subscriptionAddress } from "./address.js";
 import { h, patch } from "./dom.js";
 import { findingList, subjectKind, subjectLink } from "./findings.js";
-import { ago, count, rate, size, span, untilLoss } from "./format.js";
+import { ago, count, rate, size, span, stamp, untilLoss } from "./format.js";
 import { isOutage } from "./health.js";
 import { ledgerSection, lossesSection } from "./ledger.js";
 import { BREAKER_TONES, badge, settings, tiles } from "./parts.js";
 import { quoted } from "./text.js";
 import { timelineSection } from "./timeline.js";
 
-const STATE_TONES = { active: "good", paused: "warning", expired: "critical", orphaned: "warning" };
-const OF_FAILED_TRIES = ["breaker-open", "poison-event", "events-discarded", "events-failing"];
+const STATE_TONES = {
+  active: "good",
+  paused: "warning",
+  disabled: "critical",
+  expired: "critical",
+  orphaned: "warning",
+};
+const OF_FAILED_TRIES = ["disabled", "breaker-open", "poison-event", "events-discarded", "events-failing"];
 
 /** `findings` are those that concern it. */
 export function stateBadge({ state }, findings) {
@@ -61,7 +67,8 @@ export function statusTab(name) {
   return {
     element: h("div.page", above, timeline.element, below),
     show({ status, findings }) {
-      const error = status.last_error && h("p.last-error.card", h("strong", "Last error"), quoted(status.last_error));
+      const label = status.failing_since ? `Failing since ${stamp(status.failing_since)}` : "Last error";
+      const error = status.last_error && h("p.last-error.card", h("strong", label), quoted(status.last_error));
       patch(above, findingList(findings, { subject, next: nextStep }), figures(status, findings), error);
       timeline.show(status);
       patch(below, lossesSection(status), h("div.columns", ledgerSection(status.ledger), settings(status)));

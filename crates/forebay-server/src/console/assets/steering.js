@@ -66,7 +66,7 @@ export function steering({ name, state, ledger, circuit_state: breaker }, change
         return `Moved ${name}: ${counted(after.skipped, "event")} skipped, ${counted(after.ledger.lag, "event")} waiting.`;
       },
     });
-  const toggle = ["paused", "expired"].includes(state)
+  const toggle = ["paused", "disabled", "expired"].includes(state)
     ? once("Resume", "resume", `Resumed ${name}.`, "toggle")
     : once("Pause", "pause", `Paused ${name}. Its backlog builds up until you resume it.`, "toggle");
   // Resuming what is not paused ends the breaker's wait.

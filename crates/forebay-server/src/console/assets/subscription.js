@@ -6,6 +6,7 @@ import { get, subscriptionPath } from "./api.js";
 import { attemptsTab } from "./attempts.js";
 import { deadLettersTab } from "./dead-letters.js";
 import { h, patch } from "./dom.js";
+import { endpoint } from "./endpoint.js";
 import { findingsOf, subjectKind } from "./findings.js";
 import { count } from "./format.js";
 import { judge, loadReport } from "./health.js";
@@ -15,17 +16,19 @@ import { repairList } from "./repairs.js";
 import { replayTab } from "./replay.js";
 import { stateBadge, statusTab } from "./status.js";
 import { steering } from "./steering.js";
+import { labelLinks } from "./subscription-table.js";
+import { readable } from "./text.js";
 
 /** Each builds `{ element, show(state), followQuery() }` from the name and a function that refreshes the page. */
 const TABS = [
   { path: "", label: "Status", build: statusTab, isAllowed: may.watch },
   { path: "attempts", label: "Attempts", build: attemptsTab, isAllowed: may.watch },
   { path: "dead-letters", label: "Dead letters", build: deadLettersTab, isAllowed: may.consume, needs: "consume" },
-  { path: "replay", label: "Replay", build: replayTab, isAllowed: may.administer, needs: "admin" },
+  { path: "replay", label: "Replay", build: replayTab, isAllowed: may.manage, needs: "manage" },
 ];
 
 async function load(name) {
-  const [status, report] = await Promise.all([get(subscriptionPath(name)), loadReport()]);
+  const [status, report] = await Promise.all([get(subscriptionPath(name)), loadReport(name)]);
   const backend = [...new Set(report.findings.filter((it) => subjectKind(it) === "backend").map((it) => it.subject))];
   const topics = backend.length > 0 ? (await get("v1/topics")).topics : [];
   const isOwn = (backend) => topics.some((topic) => topic.backend === backend && status.topics.includes(topic.name));
@@ -33,13 +36,17 @@ async function load(name) {
   return { status, findings: findingsOf(await judge(report, [status]), subjects) };
 }
 
-function top({ status, findings }, changed) {
+function top({ status, findings }, endpointTools, changed) {
   const { name, topics, mode } = status;
   const target = mode === "push" ? ["pushed to ", h("code", status.settings.target)] : `by ${mode}`;
   const concernsIt = (finding) => subjectKind(finding) !== "subscription" || finding.subject === name;
-  const about = ["From ", joined(topics.map(topicLink)), ", ", target];
+  const condition = ([attribute, values]) => h("code", readable(`${attribute} = ${[values].flat().join(" | ")}`));
+  const conditions = Object.entries(status.settings.match ?? {}).map(condition);
+  const where = conditions.length > 0 && [" where ", joined(conditions)];
+  const about = ["From ", joined(topics.map(topicLink)), where, ", ", target, " ", labelLinks(status)];
   const tools = [
-    may.administer() && steering(status, changed),
+    endpointTools(status),
+    may.manage(name) && steering(status, changed),
     may.monitor() && h("a.button", { href: address(`lab/live/${name}`) }, "Open in the lab"),
   ];
   return heading("Subscription", name, stateBadge(status, findings.filter(concernsIt)), about, tools);
@@ -63,9 +70,9 @@ export function subscriptionPage(page, name, path = "") {
   const changed = () => refresh();
   const isRefused = current.needs && !current.isAllowed(name);
   const tab = isRefused ? { element: outOfScope(current.needs) } : current.build(name, changed);
-  const above = h("div.stack");
+  const [above, { element: tested, tools }] = [h("div.stack"), endpoint(name, changed)];
   const show = (state) => {
-    patch(above, top(state, changed), repairList(state.status, changed), tabs(state.status, current));
+    patch(above, top(state, tools, changed), tested, repairList(state.status, changed), tabs(state.status, current));
     tab.show?.(state);
   };
   const refresh = keepLive(page, h("div.stack", above, tab.element), () => load(name), show);

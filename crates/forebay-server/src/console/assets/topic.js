@@ -1,7 +1,7 @@
 // A topic's page.
 
 import { may } from "./access.js";
-import { changedAddress, go, traceAddress } from "./address.js";
+import { address, changedAddress, go, traceAddress } from "./address.js";
 import { get, topicPath } from "./api.js";
 import { h, patch } from "./dom.js";
 import { filters } from "./filters.js";
@@ -9,7 +9,7 @@ import { findingList, findingsOf, subjectLink } from "./findings.js";
 import { ago, count, counted, rate, size } from "./format.js";
 import { judge, loadReport } from "./health.js";
 import { keepLive } from "./live.js";
-import { badge, button, heading, outOfScope, settings, some, subscriptionLink, tiles } from "./parts.js";
+import { badge, button, heading, joined, outOfScope, settings, subscriptionLink, tiles } from "./parts.js";
 import { askToPublish } from "./publish.js";
 import { SEARCH_FIELDS, isSearching, searchSection } from "./search.js";
 import { loadSources, sourceSection } from "./sources.js";
@@ -23,9 +23,10 @@ async function load(name) {
   return { status, sources, findings };
 }
 
-function readers({ subscriptions }) {
+function readers({ name, subscriptions, subscription_count: total }) {
   if (subscriptions.length === 0) return "Nothing subscribes to it";
-  return ["Read by ", some(subscriptions, subscriptionLink, SUBSCRIPTIONS_LISTED)];
+  const all = h("a", { href: address("subscriptions", { topic: name }) }, counted(total, "subscription"));
+  return ["Read by ", total > SUBSCRIPTIONS_LISTED ? all : joined(subscriptions.map(subscriptionLink))];
 }
 
 function figures(status) {

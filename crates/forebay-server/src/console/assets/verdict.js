@@ -2,9 +2,9 @@
 
 import { may } from "./access.js";
 import { h } from "./dom.js";
-import { byCause } from "./findings.js";
 import { counted } from "./format.js";
 import { some } from "./parts.js";
+import { byOwner } from "./unmonitored.js";
 
 function headline(tone, text, ...lines) {
   document.title = `${text} · Forebay`;
@@ -17,25 +17,34 @@ function headline(tone, text, ...lines) {
 
 export const noVerdict = () => headline("critical", "Forebay is not answering", h("p.about", "What follows is old."));
 
-export function verdict({ findings, subscriptions, topics, unreachable }) {
-  const { critical = [], warning = [] } = Object.groupBy(byCause(findings), (group) => group.severity);
+function sizeOf({ subscriptions, total, isPartial }) {
+  if (!isPartial) return counted(subscriptions.length, "subscription");
+  return total ? counted(total, "subscription") : `the first ${counted(subscriptions.length, "subscription")} of more`;
+}
+
+export function verdict(state) {
+  const { findings, leftOut, subscriptions, topics, unreachable, isPartial } = state;
+  const causes = (severity) =>
+    byOwner(findings).own.filter((group) => group.severity === severity).length +
+    leftOut.reduce((sum, it) => sum + (it.monitored && it.severity === severity ? it.causes : 0), 0);
+  const [critical, warning] = ["critical", "warning"].map(causes);
   const counts = [
-    critical.length > 0 && counted(critical.length, "critical finding"),
-    warning.length > 0 && counted(warning.length, "warning"),
+    critical > 0 && counted(critical, "critical finding"),
+    warning > 0 && counted(warning, "warning"),
     unreachable.length > 0 && `${counted(unreachable.length, "subscription")} out of reach`,
   ].filter(Boolean);
   const waiting = subscriptions.reduce((sum, { ledger }) => sum + ledger.lag + ledger.pending, 0);
   const facts = [
-    counted(subscriptions.length, "subscription"),
+    sizeOf(state),
     may.monitor() && counted(topics.length, "topic"),
-    `${counted(waiting, "event")} waiting`,
+    !isPartial && `${counted(waiting, "event")} waiting`,
     !may.monitor() && "the server's findings need a monitor token",
   ];
   const lines = [
     h("p.about", facts.filter(Boolean).join(" · ")),
     unreachable.length > 0 && h("p.warning", "The server that owns these did not answer: ", some(unreachable, String)),
   ];
-  if (counts.length > 0) return headline(critical.length > 0 ? "critical" : "warning", counts.join(", "), lines);
+  if (counts.length > 0) return headline(critical > 0 ? "critical" : "warning", counts.join(", "), lines);
   return may.monitor()
     ? headline("good", "Nothing is wrong", lines)
     : headline("faint", "What this token reaches", lines);

@@ -1,10 +1,11 @@
 //! What is wrong now, and what has been.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use forebay::{ClearedFinding, ClearedFindings, Finding, Timestamp};
+use forebay::{ClearedFinding, ClearedFindings, Finding, Severity, Timestamp};
 use forebay_core::diagnosis::{SubjectKind, causes_first};
 use forebay_core::history::finding_identity;
 use forebay_core::time::parse_time;
@@ -31,6 +32,11 @@ pub fn routes() -> [Route; 1] {
 struct FindingsQuery {
     /// Also lists what has cleared since this RFC 3339 time, or since this long ago, such as `12h`.
     since: Option<String>,
+    /// Of the subscriptions' findings, gives just this one's and their causes.
+    subscription: Option<String>,
+    /// Gives at most so many raised findings of each code, and counts the rest in `left_out`.
+    #[param(value_type = Option<usize>, minimum = 1)]
+    per_code: Option<NonZeroUsize>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -42,6 +48,65 @@ pub struct Findings {
     /// There were too many, and those that cleared before this time are left out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub truncated_before: Option<Timestamp>,
+    /// What `per_code` left out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left_out: Vec<LeftOut>,
+}
+
+/// How many more findings of one kind there are.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct LeftOut {
+    pub code: String,
+    pub severity: Severity,
+    pub monitored: bool,
+    /// Those that no other explains.
+    pub causes: u64,
+    pub symptoms: u64,
+}
+
+impl LeftOut {
+    fn of(finding: &Finding) -> Self {
+        let (causes, symptoms) = if finding.caused_by.is_none() { (1, 0) } else { (0, 1) };
+        Self { code: finding.code.clone(), severity: finding.severity, monitored: finding.monitored, causes, symptoms }
+    }
+
+    fn add_to(self, all: &mut Vec<Self>) {
+        match all
+            .iter_mut()
+            .find(|it| (&it.code, it.severity, it.monitored) == (&self.code, self.severity, self.monitored))
+        {
+            Some(same) => (same.causes, same.symptoms) = (same.causes + self.causes, same.symptoms + self.symptoms),
+            None => all.push(self),
+        }
+    }
+}
+
+/// Keeps the first causes and the first symptoms of each kind, and no symptom without its cause. Each cause comes
+/// before its symptoms.
+fn keep_first(findings: &mut Vec<Finding>, most: usize, left_out: &mut Vec<LeftOut>) {
+    let (mut counts, mut has_its_cause) = (BTreeMap::new(), true);
+    findings.retain(|finding| {
+        let is_cause = finding.caused_by.is_none();
+        let kept = counts.entry((finding.code.clone(), finding.severity, finding.monitored, is_cause)).or_insert(0);
+        let is_kept = *kept < most && (is_cause || has_its_cause);
+        has_its_cause = if is_cause { is_kept } else { has_its_cause };
+        *kept += usize::from(is_kept);
+        if !is_kept {
+            LeftOut::of(finding).add_to(left_out);
+        }
+        is_kept
+    });
+}
+
+/// Leaves out the other subscriptions' findings, but for those that explain this one's.
+fn keep_those_of(subscription: &str, findings: &mut Vec<Finding>) {
+    let own = findings.iter().filter(|finding| finding.subject == subscription);
+    let causes: Vec<_> = own.filter_map(|finding| finding.caused_by.clone()).collect();
+    findings.retain(|it| {
+        it.subject_kind != Some(SubjectKind::Subscription)
+            || it.subject == subscription
+            || causes.contains(&it.reference())
+    });
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -56,29 +121,35 @@ pub struct ListedFinding {
 async fn findings(call: Arc<Call>) -> Answer {
     // Other parameters are ignored, since callers of this route have always been free to add them.
     for name in call.query::<std::collections::BTreeMap<String, String>>()?.into_keys() {
-        if name != "since" && forebay_core::names::nearest(&name, ["since"]).is_some() {
-            return Err(Problem::malformed(format!("in the query string, `{name}` is unknown; did you mean `since`?")));
+        let known = ["since", "subscription", "per_code"];
+        if let Some(right) = forebay_core::names::nearest(&name, known).filter(|_| !known.contains(&name.as_str())) {
+            return Err(Problem::malformed(format!(
+                "in the query string, `{name}` is unknown; did you mean `{right}`?"
+            )));
         }
     }
-    let since = call.query::<FindingsQuery>()?.since.map(|text| parse_time(&text, SystemTime::now().into()));
+    let FindingsQuery { since, subscription, per_code } = call.query()?;
+    let since = since.map(|text| parse_time(&text, SystemTime::now().into()));
     let past = match since.transpose().map_err(|error| Problem::unprocessable(error).within("since"))? {
         Some(since) => call.app.engine.cleared_findings(since).await?,
         None => ClearedFindings::default(),
     };
-    let snapshot = call.app.engine.snapshot();
-    let (mut raised, mut cleared, mut truncated_before) = (snapshot.findings, past.findings, past.truncated_before);
+    let (mut raised, mut cleared, mut truncated_before) =
+        (call.app.engine.findings(), past.findings, past.truncated_before);
     let ours = raised.iter_mut().chain(cleared.iter_mut().map(|cleared| &mut cleared.finding));
     // `consume` names subscriptions, so only an admin reads what a topic's events hold.
-    let is_admin = call.app.policy().caller(&call.head.headers).check(Access::Admin, "").is_ok();
+    let is_admin = call.caller.is_admin();
     let may_read = |it: &Finding| {
         is_admin || (it.subject_kind == Some(SubjectKind::Subscription) && call.may_read_events(&it.subject))
     };
     ours.filter(|finding| !may_read(finding)).for_each(Finding::redact);
 
-    let (others, unreachable) = call.app.peers.gather::<Findings>(&call, snapshot.elsewhere).await;
+    let (others, unreachable) = call.app.peers.gather::<Findings>(&call, call.app.engine.elsewhere()).await;
     // Every server sees the same topics and back ends.
     let mut seen: BTreeSet<_> = raised.iter().map(finding_identity).collect();
+    let mut left_out = Vec::new();
     for other in others {
+        other.left_out.into_iter().for_each(|theirs| theirs.add_to(&mut left_out));
         truncated_before = truncated_before.max(other.truncated_before);
         for ListedFinding { finding, until } in other.findings {
             match until {
@@ -92,8 +163,17 @@ async fn findings(call: Arc<Call>) -> Answer {
     let raised_at: BTreeMap<_, _> = raised.iter().map(|it| (finding_identity(it), it.since)).collect();
     cleared.retain(|it| raised_at.get(&finding_identity(&it.finding)).is_none_or(|since| it.until < *since));
 
-    let raised = causes_first(raised).into_iter().map(|finding| ListedFinding { finding, until: None });
+    if let Some(name) = &subscription {
+        keep_those_of(name, &mut raised);
+        cleared.retain(|it| it.finding.subject_kind != Some(SubjectKind::Subscription) || it.finding.subject == *name);
+    }
+    let mut raised = causes_first(raised);
+    if let Some(most) = per_code {
+        keep_first(&mut raised, most.get(), &mut left_out);
+    }
+    let raised = raised.into_iter().map(|finding| ListedFinding { finding, until: None });
     let cleared = ClearedFindings::arranged(cleared).into_iter();
     let cleared = cleared.map(|cleared| ListedFinding { finding: cleared.finding, until: Some(cleared.until) });
-    json_answer(StatusCode::OK, &Findings { findings: raised.chain(cleared).collect(), unreachable, truncated_before })
+    let findings = raised.chain(cleared).collect();
+    json_answer(StatusCode::OK, &Findings { findings, unreachable, truncated_before, left_out })
 }

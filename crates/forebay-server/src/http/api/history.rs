@@ -151,6 +151,9 @@ async fn timeline(call: Arc<Call>) -> Answer {
     if !call.may_read_events(&call.name) {
         timeline.redact();
     }
+    if call.is_customer_of(&call.name) {
+        timeline.leave_out_others();
+    }
     json_answer(StatusCode::OK, &timeline)
 }
 

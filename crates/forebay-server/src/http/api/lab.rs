@@ -67,6 +67,10 @@ async fn describe(_call: Arc<Call>) -> Answer {
 }
 
 async fn measure(call: Arc<Call>) -> Answer {
+    // A measurement takes in all the events of its topics.
+    if call.is_customer_of(&call.name) {
+        call.caller.check(Access::Monitor, "", None)?;
+    }
     let engine = &call.app.engine;
     let workload = engine.workload(&call.name).await?;
     let mut status = engine.subscription(&call.name)?;

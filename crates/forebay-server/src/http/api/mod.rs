@@ -16,4 +16,5 @@ mod shapes;
 pub mod sources;
 pub mod subscription_list;
 pub mod subscriptions;
+pub mod tokens;
 pub mod topics;

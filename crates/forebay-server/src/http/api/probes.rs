@@ -178,7 +178,7 @@ impl ReadinessChecks {
 }
 
 fn shows_checks(call: &Call) -> bool {
-    call.app.policy().caller(&call.head.headers).check(Access::Monitor, "").is_ok()
+    call.caller.is_monitor()
 }
 
 fn code(status: &str) -> StatusCode {

@@ -30,7 +30,7 @@ pub fn routes() -> [Route; 4] {
             .takes::<PurgeRequest>()
             .gives::<Purged>(200, "Done.")
             .refuses(&[409, 422, 507]),
-        Route::new(Method::POST, "/v1/subscriptions/{subscription}/replay", Access::Admin, replay)
+        Route::new(Method::POST, "/v1/subscriptions/{subscription}/replay", Access::Manage, replay)
             .about(
                 "replay",
                 "Replay finished events",
@@ -39,7 +39,7 @@ pub fn routes() -> [Route; 4] {
             .takes::<ReplayRequest>()
             .gives::<Replayed>(200, GOES_ON)
             .refuses(&[409, 422, 507]),
-        Route::new(Method::DELETE, "/v1/subscriptions/{subscription}/repairs/{id}", Access::Consume, stop)
+        Route::new(Method::DELETE, "/v1/subscriptions/{subscription}/repairs/{id}", Access::ConsumeOrManage, stop)
             .about("stopRepair", "Stop a repair", "What it has already put in the backlog is still delivered.")
             .gives::<RepairStatus>(200, "The repair as it stood."),
     ]
@@ -123,7 +123,7 @@ struct Replayed {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     kept_since: Option<Timestamp>,
-    /// Says what `kept_since` means, whenever that is given.
+    /// Says so in words. A customer gets this without `kept_since`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     warning: Option<String>,
@@ -163,8 +163,11 @@ async fn replay(call: Arc<Call>) -> Answer {
     let is_dry_run = options.dry_run;
     let repaired = call.engine().replay(&call.name, selection, options).await?;
     let ((replayed, selected), kept_since) = (counts(repaired.selected, is_dry_run), repaired.kept_since);
-    let warning = kept_since
-        .map(|time| format!("the range reaches back past what is kept: events from before {time} cannot be replayed"));
+    let reaches_back = kept_since.is_some();
+    // The oldest event may be another customer's.
+    let kept_since = kept_since.filter(|_| !call.is_customer_of(&call.name));
+    let gone = kept_since.map_or_else(|| "the oldest events".into(), |time| format!("events from before {time}"));
+    let warning = reaches_back.then(|| format!("the range reaches back past what is kept: {gone} cannot be replayed"));
     json_answer(StatusCode::OK, &Replayed { replayed, selected, repair: repaired.repair, kept_since, warning })
 }
 

@@ -15,7 +15,7 @@ use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
 const OVERLAP_DEFAULT: &str = "24h";
 
 pub fn routes() -> [Route; 1] {
-    [Route::new(Method::POST, "/v1/subscriptions/{subscription}/rotate-secret", Access::Admin, rotate)
+    [Route::new(Method::POST, "/v1/subscriptions/{subscription}/rotate-secret", Access::Manage, rotate)
         .about(
             "rotateSecret",
             "Rotate a signing secret",

@@ -62,16 +62,21 @@ impl PartialSchema for SubscriptionSettings {
     }
 }
 
-/// The values have no types, since most keys take several: a number may also be given as text.
 fn settings_schema<S>(section: &str, keys: &[Key<S>]) -> RefOr<Schema> {
+    keys_schema(format!("The keys of a `[{section}.NAME]` table. `${{VAR}}` is not expanded."), keys).into()
+}
+
+pub fn keys_schema<S>(about: String, keys: &[Key<S>]) -> ObjectBuilder {
     let table = ObjectBuilder::new()
-        .description(Some(format!("The keys of a `[{section}.NAME]` table. `${{VAR}}` is not expanded.")))
+        .description(Some(about))
         .additional_properties(Some(AdditionalProperties::FreeForm(false)));
-    let value = |key: &Key<S>| {
-        let text = format!("{} Takes {}.", key.meaning, (key.takes)());
-        ObjectBuilder::new().schema_type(SchemaType::AnyValue).description(Some(text))
-    };
-    keys.iter().fold(table, |table, key| table.property(key.name, value(key))).into()
+    let value = |key: &Key<S>| any_value(format!("{} Takes {}.", key.meaning, (key.takes)()));
+    keys.iter().fold(table, |table, key| table.property(key.name, value(key)))
+}
+
+/// It has no type, since most keys take several: a number may also be given as text.
+pub fn any_value(about: String) -> ObjectBuilder {
+    ObjectBuilder::new().schema_type(SchemaType::AnyValue).description(Some(about))
 }
 
 #[derive(Clone, Copy, Deserialize, ToSchema)]

@@ -10,7 +10,6 @@ use http::{Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::subscriptions::as_shown;
 use crate::http::{Access, Answer, Call, Problem, Route, json_answer, raw_json_answer};
 
 /// A longer list without a `limit` is sent as it is made, in parts of this many.
@@ -18,8 +17,8 @@ const PART_MAX: usize = 1000;
 const PARAMETERS: [&str; 6] = ["limit", "after", "topic", "state", "label", "search"];
 
 pub fn routes() -> [Route; 1] {
-    [Route::new(Method::GET, "/v1/subscriptions", Access::Monitor, list)
-        .about("listSubscriptions", "List subscriptions", "The status of each, by name, whichever server owns it.")
+    [Route::new(Method::GET, "/v1/subscriptions", Access::List, list)
+        .about("listSubscriptions", "List subscriptions", "The status of each, by name, whichever server owns it. Without `monitor`, just those that the token manages or consumes.")
         .query::<ListQuery>()
         .gives::<Subscriptions>(200, "The subscriptions.")]
 }
@@ -53,14 +52,18 @@ struct Subscriptions {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
     next: Option<Option<String>>,
-    /// With `limit`: how many subscriptions there are, whatever the query.
+    /// With `limit` and `monitor`: how many subscriptions there are, whatever the query.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     total: Option<usize>,
 }
 
 fn read_query(call: &Call) -> Result<SubscriptionQuery, Problem> {
-    let (ListQuery { limit, after, topic, state, search, .. }, mut query) =
-        (call.query()?, SubscriptionQuery::default());
+    let ListQuery { limit, after, topic, state, search, .. } = call.query()?;
+    let mut query = if call.caller.is_monitor() {
+        SubscriptionQuery::default()
+    } else {
+        call.caller.query(Access::ConsumeOrManage)
+    };
     (query.limit, query.after, query.topic, query.state, query.search) = (limit, after, topic, state, search);
     for (name, value) in call.query::<Vec<(String, String)>>()? {
         if name == "label" {
@@ -92,7 +95,7 @@ async fn list(call: Arc<Call>) -> Answer {
         return Ok(raw_json_answer(StatusCode::OK, in_parts(call, query, page)));
     }
     let SubscriptionPage { subscriptions, elsewhere, mut next, total, .. } = page;
-    let mut subscriptions = Vec::from_iter(subscriptions.into_iter().map(|status| as_shown(&call, status)));
+    let mut subscriptions = Vec::from_iter(subscriptions.into_iter().map(|status| call.shown(status)));
     let (others, unreachable) = call.app.peers.gather::<Subscriptions>(&call, elsewhere).await;
     for other in others {
         subscriptions.extend(other.subscriptions);
@@ -108,7 +111,12 @@ async fn list(call: Arc<Call>) -> Answer {
     }
     json_answer(
         StatusCode::OK,
-        &Subscriptions { subscriptions, unreachable, next: limit.map(|_| next), total: limit.map(|_| total) },
+        &Subscriptions {
+            subscriptions,
+            unreachable,
+            next: limit.map(|_| next),
+            total: limit.filter(|_| call.caller.is_monitor()).map(|_| total),
+        },
     )
 }
 
@@ -121,7 +129,7 @@ fn in_parts(call: Arc<Call>, query: SubscriptionQuery, first: SubscriptionPage) 
             let Some(SubscriptionPage { subscriptions, next, .. }) = page else { return Ok(None) };
             for status in subscriptions {
                 part.extend(std::mem::replace(&mut has_items, true).then_some(b','));
-                serde_json::to_writer(&mut part, &as_shown(&call, status))?;
+                serde_json::to_writer(&mut part, &call.shown(status))?;
             }
             query.after = next;
             let page = match query.after {

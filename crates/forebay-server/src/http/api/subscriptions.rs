@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use axum::response::IntoResponse;
-use forebay::{Applied, SeekTo, SubscriptionStatus, Table};
+use forebay::{Applied, Attempt, SeekTo, SubscriptionStatus, Table};
 use forebay_core::time::parse_time;
 use http::{Method, StatusCode};
 use serde::{Deserialize, Serialize};
@@ -14,11 +14,12 @@ use utoipa::ToSchema;
 use super::shapes::{SubscriptionSettings, applied_status};
 use crate::config::confine_target_ca;
 use crate::http::forward::wants_latest;
+use crate::http::managing::{ManagedChange, without_others};
 use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
 
 const SUBSCRIPTION: &str = "/v1/subscriptions/{subscription}";
 
-pub fn routes() -> [Route; 8] {
+pub fn routes() -> [Route; 9] {
     let setting = |route: Route| {
         let route = route.takes::<SubscriptionSettings>().refuses(&[409, 422, 507]);
         route.gives::<WrittenSubscription>(201, "Created.").gives::<WrittenSubscription>(200, "Changed.")
@@ -30,31 +31,32 @@ pub fn routes() -> [Route; 8] {
         Route::new(Method::GET, SUBSCRIPTION, Access::ConsumeOrMonitor, show)
             .about("getSubscription", "Show a subscription", "Its ledger, rates, forecast, losses and settings.")
             .gives::<SubscriptionStatus>(200, "Its status."),
-        setting(Route::new(Method::PUT, SUBSCRIPTION, Access::Admin, set)).about(
+        setting(Route::new(Method::PUT, SUBSCRIPTION, Access::Manage, set)).about(
             "setSubscription",
             "Create or replace a subscription",
-            "Replaces its settings and keeps its place. A `target` must be within `allowed_targets`.",
+            "Replaces its settings and keeps its place. A `target` must be within `allowed_targets`. With `manage`, \
+             the keys that the token may not set stay as they are.",
         ),
-        setting(Route::new(Method::PATCH, SUBSCRIPTION, Access::Admin, change)).about(
+        setting(Route::new(Method::PATCH, SUBSCRIPTION, Access::Manage, change)).about(
             "changeSubscription",
             "Change some of a subscription's settings",
             "Changes just the keys given, and of `headers` just those named; `null` removes one. Creates the subscription if there is none.",
         ),
-        Route::new(Method::DELETE, SUBSCRIPTION, Access::Admin, delete)
+        Route::new(Method::DELETE, SUBSCRIPTION, Access::Manage, delete)
             .about("deleteSubscription", "Delete a subscription", "Its backlog and its dead letters go with it.")
             .gives_other(204, "Deleted.", None)
             .refuses(&[409]),
-        acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/pause", Access::Admin, pause)).about(
+        acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/pause", Access::Manage, pause)).about(
             "pause",
             "Pause a subscription",
             "Nothing is handed out, and the backlog builds up.",
         ),
-        acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/resume", Access::Admin, resume)).about(
+        acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/resume", Access::Manage, resume)).about(
             "resume",
             "Resume a subscription",
             "Ends a pause, or revives a disabled or expired subscription.",
         ),
-        Route::new(Method::POST, "/v1/subscriptions/{subscription}/seek", Access::Admin, seek)
+        Route::new(Method::POST, "/v1/subscriptions/{subscription}/seek", Access::Manage, seek)
             .about(
                 "seek",
                 "Move a subscription",
@@ -63,9 +65,19 @@ pub fn routes() -> [Route; 8] {
             .takes::<SeekRequest>()
             .gives::<Sought>(200, "Done, and kept across restarts.")
             .refuses(&[409, 410, 422, 507]),
-        acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/park", Access::Admin, park))
+        acting(Route::new(Method::POST, "/v1/subscriptions/{subscription}/park", Access::Manage, park))
             .about("park", "Park an event", "Makes a stuck event a dead letter, which frees its key.")
             .takes::<ParkRequest>(),
+        Route::new(Method::POST, "/v1/subscriptions/{subscription}/test", Access::ConsumeOrManage, test)
+            .about(
+                "testDelivery",
+                "Send a test delivery",
+                "Pushes one made-up event to the target, signed and guarded as any push is, even while the subscription \
+                 is paused or disabled. It is not retried, counted or recorded. One goes at a time.",
+            )
+            .takes::<TestRequest>()
+            .gives::<Attempt>(200, "How the try went, also if it failed.")
+            .refuses(&[409]),
     ]
 }
 
@@ -101,38 +113,45 @@ struct ParkRequest {
     id: String,
 }
 
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct TestRequest {}
+
 async fn show(call: Arc<Call>) -> Answer {
     if wants_latest(&call) {
         call.app.engine.catch_up().await?;
     }
-    json_answer(StatusCode::OK, &as_shown(&call, call.app.engine.subscription(&call.name)?))
-}
-
-pub(super) fn as_shown(call: &Call, mut status: SubscriptionStatus) -> SubscriptionStatus {
-    if !call.may_read_events(&status.name) {
-        status.redact();
-    }
-    status
+    json_answer(StatusCode::OK, &call.shown(call.app.engine.subscription(&call.name)?))
 }
 
 async fn set(call: Arc<Call>) -> Answer {
-    applied(&call, call.engine().set_subscription(&call.name, allowed_settings(&call)?).await?).await
+    applied(&call, call.engine().set_subscription(&call.name, allowed_settings(&call).await?).await).await
 }
 
 async fn change(call: Arc<Call>) -> Answer {
-    applied(&call, call.engine().change_subscription(&call.name, allowed_settings(&call)?).await?).await
+    applied(&call, call.engine().change_subscription(&call.name, allowed_settings(&call).await?).await).await
 }
 
-fn allowed_settings(call: &Call) -> Result<Value, Problem> {
+async fn allowed_settings(call: &Call) -> Result<Value, Problem> {
     let (mut settings, policy) = (call.json::<Table>()?, call.app.policy());
     if let Some(target) = settings.get("target").and_then(Value::as_str) {
         policy.check_target(target)?;
     }
-    confine_target_ca(&mut settings, &policy.base_dir).map_err(Problem::unprocessable)?;
-    Ok(settings.into())
+    if call.caller.is_admin() {
+        confine_target_ca(&mut settings, &policy.base_dir).map_err(Problem::unprocessable)?;
+        return Ok(settings.into());
+    }
+    call.catch_up_with_shared_store().await?;
+    let (caller, name, engine) = (&call.caller, &call.name, &call.app.engine);
+    let (config, definition) = (engine.config(), engine.subscription_definition(name));
+    let (present, replaces) = (definition.as_deref(), call.head.method == Method::PUT);
+    caller.check(Access::Manage, name, present.map(|present| present.settings()))?;
+    Ok(ManagedChange { caller, config: &config, name, present, replaces }.confine(settings)?.into())
 }
 
-async fn applied(call: &Call, applied: Applied) -> Answer {
+async fn applied(call: &Call, applied: forebay::Result<Applied>) -> Answer {
+    let is_monitor = call.caller.is_monitor();
+    let applied = applied.map_err(|error| if is_monitor { error } else { without_others(error, &call.name) })?;
     let engine = &call.app.engine;
     let status = match engine.subscription(&call.name) {
         // The change is stored, and must not be made a second time. The owner is only asked for the status.
@@ -144,7 +163,11 @@ async fn applied(call: &Call, applied: Applied) -> Answer {
         }
         status => status?,
     };
-    let warnings = engine.subscription_warnings(&call.name)?.iter().map(ToString::to_string).collect();
+    let mut warnings = engine.subscription_warnings(&call.name)?;
+    // What is said of a topic or of `history` may name the topic's other subscriptions.
+    warnings
+        .retain(|it| is_monitor || matches!(&it.path[..], [_, whose, key] if *whose == call.name && key != "history"));
+    let (status, warnings) = (call.shown(status), warnings.iter().map(ToString::to_string).collect());
     json_answer(applied_status(applied), &WrittenSubscription { status, warnings })
 }
 
@@ -165,11 +188,11 @@ async fn delete(call: Arc<Call>) -> Answer {
 }
 
 async fn pause(call: Arc<Call>) -> Answer {
-    json_answer(StatusCode::OK, &call.engine().pause(&call.name).await?)
+    json_answer(StatusCode::OK, &call.shown(call.engine().pause(&call.name).await?))
 }
 
 async fn resume(call: Arc<Call>) -> Answer {
-    json_answer(StatusCode::OK, &call.engine().resume(&call.name).await?)
+    json_answer(StatusCode::OK, &call.shown(call.engine().resume(&call.name).await?))
 }
 
 async fn seek(call: Arc<Call>) -> Answer {
@@ -181,13 +204,28 @@ async fn seek(call: Arc<Call>) -> Answer {
             parse_time(time, SystemTime::now().into())
                 .map_err(|error| Problem::malformed(format!("to: {error}, or \"earliest\" or \"latest\"")))?,
         ),
+        (None, Some(_)) if call.caller.pins().next().is_some() => {
+            return Err(Problem::forbidden("a token that is pinned by a `match` may seek to a time, and not to an id"));
+        }
         (None, Some(id)) => SeekTo::Id(id.into()),
         _ => return Err(Problem::malformed("give exactly one of to and id")),
     };
     let forebay::Sought { status, skipped, .. } = call.engine().seek_and_count(&call.name, to).await?;
-    json_answer(StatusCode::OK, &Sought { status, skipped })
+    json_answer(StatusCode::OK, &Sought { status: call.shown(status), skipped })
 }
 
 async fn park(call: Arc<Call>) -> Answer {
-    json_answer(StatusCode::OK, &call.engine().park(&call.name, &call.json::<ParkRequest>()?.id).await?)
+    let id = call.json::<ParkRequest>()?.id;
+    match call.engine().park(&call.name, &id).await {
+        // Another customer's event counts as finished, and must look like one that was never published.
+        Err(forebay::Error::NotFound(_) | forebay::Error::Conflict(_)) if call.is_customer_of(&call.name) => Err(
+            Problem::new(StatusCode::NOT_FOUND, format!("{} has no unfinished event with the id {id:?}", call.name)),
+        ),
+        parked => json_answer(StatusCode::OK, &call.shown(parked?)),
+    }
+}
+
+async fn test(call: Arc<Call>) -> Answer {
+    call.json::<TestRequest>()?;
+    json_answer(StatusCode::OK, &call.engine().test_delivery(&call.name).await?)
 }

@@ -1,6 +1,7 @@
 //! The client commands, as a person or a script runs them.
 
 mod connection;
+mod endpoints;
 mod inspect;
 mod lines;
 mod publish;
