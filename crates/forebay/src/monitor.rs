@@ -65,6 +65,7 @@ impl Surveyor {
             engine: self.config.get().engine.clone(),
             subscriptions: always.iter().chain(&in_turn).map(|subscription| subscription.view(now)).collect(),
             gone,
+            has_more: self.scheduler.has_more_to_survey(),
             topics: self.topics.views(),
             backends: self.backends.views(),
             disk: self.data_dir.disk(),

@@ -1,6 +1,6 @@
 //! Working out what a change comes to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::changes::written;
@@ -220,14 +220,15 @@ impl Planner<'_> {
     }
 
     /// A subscription is routed if it has a `match` that its back ends can route by. One with a blocking bound is not,
-    /// since publishers need its backlog at all times.
+    /// since publishers need its backlog at all times. Nor is one on two back ends, which must go on while either is down.
     fn keep(&self, Draft { name, own, definition }: Draft) -> Result<KeptDefinition, Refusal> {
         let settings = definition.settings();
         let topics =
             settings.topics.iter().filter_map(|topic| Some((topic, self.catalog.topic_after(&self.updates, topic)?)));
         let is_routed = settings.matching.is_some()
             && !settings.blocks_publishers()
-            && topics.clone().all(|(_, topic)| topic.kind.routes());
+            && topics.clone().all(|(_, topic)| topic.kind.routes())
+            && BTreeSet::from_iter(topics.clone().map(|(_, topic)| &topic.settings().backend)).len() <= 1;
         if !is_routed {
             let whole = SubscriptionDefinition::new(self.config, &name, definition.own, definition.defined_by)?;
             return Ok(KeptDefinition::whole_of(name, whole));

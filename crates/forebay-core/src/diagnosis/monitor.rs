@@ -401,7 +401,7 @@ impl Monitor {
         };
         self.subscriptions.retain(|_, it| keep(it.round == round || it.watch != Watch::Always, &mut it.active));
         self.backends.retain(|name, active| keep(survey.backends.iter().any(|view| view.name == *name), active));
-        if !warming_up {
+        if !warming_up && !survey.has_more {
             changes.extend(self.inherited.drain().map(|finding| FindingChange { finding, active: false }));
         }
     }

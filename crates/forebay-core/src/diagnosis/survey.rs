@@ -17,6 +17,8 @@ pub struct Survey {
     pub subscriptions: Vec<SubscriptionView>,
     /// Routed subscriptions that have been deleted, or are another server's now.
     pub gone: Vec<Arc<str>>,
+    /// More routed subscriptions wait for their turn than one survey takes.
+    pub has_more: bool,
     pub backends: Vec<BackendView>,
     pub disk: Option<DiskView>,
     /// The server was drained, and hands out nothing.
@@ -105,6 +107,8 @@ pub enum TopicCondition {
     OpenTransaction { partition: u32, since: Timestamp },
     /// The broker has records from this offset on, and hands over none.
     Unreadable { partition: u32, offset: u64, since: Timestamp },
+    /// The topic's router cannot read the log.
+    Unroutable { reason: String, since: Timestamp },
     /// Records that cannot be decoded were passed over.
     Damaged { partition: u32, first: u64, last: u64, reason: String, at: Timestamp },
 }

@@ -190,9 +190,18 @@ impl Sleep {
         self.set_control(now, control, mode == Mode::Pull && control.state() == State::Active);
     }
 
-    /// Until it is loaded again.
-    pub fn mark_stale(&mut self) {
+    /// Until it is loaded again. Its routers are about to forget what it has passed over, so that is counted first.
+    pub fn mark_stale<'a>(
+        &mut self,
+        topics: impl Iterator<Item = &'a str> + Clone,
+        unread_of: impl Fn(&str, LogPosition) -> Option<Unread>,
+    ) {
         self.is_stale = true;
+        self.compact(topics.clone());
+        let Form::Compact(compact) = &mut self.form else { return };
+        for (topic, feed) in topics.zip(&mut compact.feeds) {
+            feed.tally.filtered += unread_of(topic, feed.cursor).unwrap_or_default().passed;
+        }
     }
 
     /// Its topics have changed.
@@ -283,7 +292,7 @@ impl Sleep {
         for (topic, feed) in topics.zip(&compact.feeds) {
             let unread = unread_of(topic, feed.cursor).unwrap_or_default();
             let tally = Tally { filtered: feed.tally.filtered + unread.passed, ..feed.tally };
-            ledger += Ledger::new(tally, Backlog { lag: unread.events, ..Backlog::default() }, true);
+            ledger += Ledger::new(tally, Backlog { lag: unread.events, ..Backlog::default() }, !self.is_stale);
         }
         let state = self.control.as_ref().map_or(State::Active, |control| control.state());
         let state = if self.is_stale || compact.feeds.is_empty() { detached(state) } else { state };

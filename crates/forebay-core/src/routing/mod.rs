@@ -44,8 +44,8 @@ enum Stage {
     Unplaced,
     Head,
     Behind(ScanId),
-    /// It has as many matches as it may.
-    Full,
+    /// It has as many matches as it may, or is retired.
+    Stopped,
 }
 
 struct Matched {
@@ -63,6 +63,8 @@ struct Member<H> {
     matches: VecDeque<Matched>,
     /// It has come from behind, so its stored cursor may hold events that are past their retention.
     is_overdue: bool,
+    /// Its rule no longer holds, so it judges nothing more.
+    is_retired: bool,
 }
 
 struct Scan {
@@ -98,6 +100,8 @@ pub struct Router<H> {
     placed: u64,
     all_matches: usize,
     head: LogPosition,
+    /// Where the log ended when the head last failed to read it.
+    unreadable_to: LogPosition,
     scans: BTreeMap<ScanId, Scan>,
     scans_by_position: BTreeMap<Seq, ScanId>,
     last_scan: ScanId,
@@ -126,6 +130,7 @@ impl<H> Default for Router<H> {
             placed: 0,
             all_matches: 0,
             head: LogPosition::default(),
+            unreadable_to: LogPosition::default(),
             scans: BTreeMap::new(),
             scans_by_position: BTreeMap::new(),
             last_scan: 0,
@@ -143,8 +148,15 @@ impl<H> Router<H> {
             (self.members.len() - 1) as MemberId
         });
         let (from, through) = Default::default();
-        let member =
-            Member { handle, stage: Stage::Unplaced, from, through, matches: VecDeque::new(), is_overdue: false };
+        let member = Member {
+            handle,
+            stage: Stage::Unplaced,
+            from,
+            through,
+            matches: VecDeque::new(),
+            is_overdue: false,
+            is_retired: false,
+        };
         self.members[id as usize] = Some(member);
         self.index.insert(id, rule);
         id
@@ -155,6 +167,17 @@ impl<H> Router<H> {
         self.index.remove(id);
         self.members[id as usize] = None;
         self.free_ids.push(id);
+    }
+
+    /// Its feed may still read what is known. Whatever lies beyond is left to the subscription's next rule.
+    pub fn retire(&mut self, id: MemberId) {
+        self.index.remove(id);
+        let through = self.through(id);
+        let member = self.member_mut(id);
+        member.is_retired = true;
+        if let Some(through) = through {
+            (member.stage, member.through) = (Stage::Stopped, through);
+        }
     }
 
     fn member(&self, id: MemberId) -> &Member<H> {
@@ -185,7 +208,8 @@ impl<H> Router<H> {
     pub fn restart(&mut self, end: LogPosition) -> Vec<MemberId> {
         let placed = self.ids(|member| member.stage != Stage::Unplaced);
         placed.iter().for_each(|id| self.unplace(*id));
-        (self.head, self.scans, self.scans_by_position) = (end, BTreeMap::new(), BTreeMap::new());
+        (self.head, self.unreadable_to) = (end, end);
+        (self.scans, self.scans_by_position) = Default::default();
         placed
     }
 
@@ -218,9 +242,9 @@ impl<H> Router<H> {
     }
 
     fn join_scan(&mut self, id: MemberId) {
-        let through = self.member(id).through;
-        if through.seq >= self.head.seq {
-            self.member_mut(id).stage = Stage::Head;
+        let Member { through, is_retired, .. } = *self.member(id);
+        if is_retired || through.seq >= self.head.seq {
+            self.member_mut(id).stage = if is_retired { Stage::Stopped } else { Stage::Head };
             return;
         }
         let mut near = self.scans_by_position.range(through.seq.saturating_sub(JOIN_EVENTS_MAX)..=through.seq);
@@ -243,7 +267,7 @@ impl<H> Router<H> {
             Stage::Unplaced => None,
             Stage::Head => Some(later(member.through, self.head)),
             Stage::Behind(scan) => Some(later(member.through, self.scans[&scan].position)),
-            Stage::Full => Some(member.through),
+            Stage::Stopped => Some(member.through),
         }
     }
 
@@ -262,12 +286,12 @@ impl<H> Router<H> {
         if let Some(last) = member.matches.drain(..read).next_back() {
             member.from = after(last.at, last.size);
         }
-        let (left, is_full) = (member.matches.len(), member.stage == Stage::Full);
+        let (left, is_stopped) = (member.matches.len(), member.stage == Stage::Stopped);
         if left == 0 {
             member.matches = VecDeque::new();
         }
         self.all_matches -= read;
-        if is_full && left <= matches_max(self.all_matches) / 2 {
+        if is_stopped && left <= matches_max(self.all_matches) / 2 {
             self.join_scan(id);
         }
     }
@@ -285,7 +309,7 @@ impl<H> Router<H> {
         let through = later(self.through(id)?, cursor);
         let matches = self.member(id).matches.iter().filter(|matched| matched.at.seq >= cursor.seq);
         let (events, bytes) = matches.fold((0, 0), |(events, bytes), matched| (events + 1, bytes + matched.size));
-        let end = later(through, self.head);
+        let end = later(through, later(self.head, self.unreadable_to));
         Some(Unread {
             passed: through.seq - cursor.seq - events,
             events: events + (end.seq - through.seq),
@@ -299,6 +323,11 @@ impl<H> Router<H> {
             self.head = later(self.head, end);
         }
         (self.head.seq < end.seq).then_some(ScanRead { stage: Stage::Head, from: self.head, until: end.seq })
+    }
+
+    /// The head cannot read on to `end`. Any of those events may be for any member, so they count as unread.
+    pub fn handle_unreadable(&mut self, end: LogPosition) {
+        self.unreadable_to = end;
     }
 
     /// The next read of a scan that is behind. The nearest takes turns with the furthest, which so meets the others.
@@ -385,7 +414,7 @@ impl<H> Router<H> {
         member.through = after(matched.at, matched.size);
         member.matches.push_back(matched);
         if member.matches.len() >= most {
-            member.stage = Stage::Full;
+            member.stage = Stage::Stopped;
         }
         self.all_matches += 1;
         true
@@ -437,7 +466,7 @@ impl<H> Router<H> {
 
     fn storable(&self, member: &Member<H>) -> Option<(Seq, LogPosition)> {
         let to = member.matches.front().map(|first| first.at).or_else(|| self.known_through(member))?;
-        (member.from.seq < to.seq).then_some((member.from.seq, to))
+        (member.from.seq < to.seq && !member.is_retired).then_some((member.from.seq, to))
     }
 
     /// The cursor that was at or after `from` is now stored at `to`.

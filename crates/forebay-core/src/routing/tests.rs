@@ -152,3 +152,35 @@ fn cursors_are_stored_when_they_are_far_behind_or_hold_old_events() {
     assert_eq!(router.cursors_to_store(at(1), None), [ids[1]]);
     assert!(router.cursors_to_store(at(1), None).is_empty());
 }
+
+#[test]
+fn a_retired_member_judges_no_later_event() {
+    let (mut log, mut router) = (Log::default(), started());
+    let [placed, unplaced] = [(); 2].map(|()| router.add(&rule("1"), ()));
+    router.place(placed, FIRST);
+    [2, 1].into_iter().for_each(|customer| log.add(customer));
+    log.scan_all(&mut router);
+    let retired_at = log.end();
+    [placed, unplaced].into_iter().for_each(|id| router.retire(id));
+    router.place(unplaced, FIRST);
+    router.handle_read(placed, retired_at.seq);
+
+    [2, 1, 2].into_iter().for_each(|customer| log.add(customer));
+    log.scan_all(&mut router);
+    assert_eq!([placed, unplaced].map(|id| router.through(id)), [Some(retired_at), Some(FIRST)]);
+    assert!(!router.has_matches(placed) && !router.has_matches(unplaced));
+    assert!(router.all_cursors_to_store().is_empty());
+    assert!(router.accepting(&log.0[1]).is_empty());
+}
+
+#[test]
+fn events_that_cannot_be_read_are_unread_for_everyone() {
+    let (mut log, mut router) = (Log::default(), started());
+    let id = router.add(&rule("1"), ());
+    router.place(id, FIRST);
+    [2, 2, 1].into_iter().for_each(|customer| log.add(customer));
+    router.handle_unreadable(log.end());
+    assert_eq!(router.unread(id, FIRST), Some(Unread { passed: 0, events: 3, bytes: 30 }));
+    log.scan_all(&mut router);
+    assert_eq!(router.unread(id, FIRST), Some(Unread { passed: 2, events: 1, bytes: 10 }));
+}

@@ -30,6 +30,7 @@ type Start<'a> = &'a dyn Fn(&str) -> Server;
 on_both_stores!(
     each_gets_its_own_events_through_sleeps_and_crashes,
     a_late_one_finds_its_old_events_and_a_new_match_judges_only_new_ones,
+    a_seek_skips_only_matches,
     a_failing_one_sleeps_between_tries_and_its_findings_come_and_go,
     sleepers_hold_up_no_trimming_and_lose_only_their_own_events,
     a_sleeper_can_be_pulled_paused_and_traced,
@@ -111,6 +112,15 @@ fn a_late_one_finds_its_old_events_and_a_new_match_judges_only_new_ones(start: S
     all_sleep(&server);
     server.publish_batch("other", [json!({"data": 1, "attributes": {"customer": "1"}}), json!({"data": 2})]);
     server.settles("s", &[("received", 6013), ("acked", 12), ("lag", 0)]);
+}
+
+fn a_seek_skips_only_matches(start: Start) {
+    let server = start("");
+    set(&server, "s", json!({"topics": ["t"], "match": {"customer": "1"}}));
+    server.act("s", "pause", json!({}));
+    publish(&server, [0, 1, 0, 0, 1, 0, 1, 0]);
+    assert_eq!(server.act("s", "seek", json!({"to": "latest"}))["skipped"], 3);
+    server.settles("s", &[("received", 8), ("skipped", 3), ("filtered", 5)]);
 }
 
 fn a_failing_one_sleeps_between_tries_and_its_findings_come_and_go(start: Start) {

@@ -217,7 +217,11 @@ impl Reconciler {
         if author == Author::ThisServer && (!is_routed || update.unsaved.is_some()) {
             let joined = topics.iter().filter(|topic| before.as_ref().is_none_or(|before| !before.reads(&topic.name)));
             let spec = || feed_spec(name, entry.definition.unpack(Detail::None).settings());
-            joined.filter(|topic| !topic.kind.is_local()).for_each(|topic| topic.create_subscription_soon(spec()));
+            // A routed one's feed is otherwise made by the loader, which a database that is down can hold up.
+            let may_wait = is_routed && !self.ownerships.is_empty();
+            joined
+                .filter(|topic| may_wait || !topic.kind.is_local())
+                .for_each(|topic| topic.create_subscription_soon(spec()));
         }
 
         let was_shared =

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use forebay_backend::{self as backend, StoredFeed};
-use futures_util::future::try_join_all;
+use futures_util::future::join_all;
 
 use super::Subscription;
 use super::config::Link;
@@ -46,8 +46,8 @@ async fn stored_feeds(link: &Link, subscriptions: &[&Subscription]) -> backend::
     let names = Vec::from_iter(subscriptions.iter().map(|subscription| &*subscription.name));
     let stored = topic.stored_feeds(&names).await?;
     let new = subscriptions.iter().zip(&stored).filter(|(_, feed)| feed.is_none());
+    // One that is refused stays without a feed, and leaves the others alone.
     let created =
-        try_join_all(new.map(|(subscription, _)| topic.create_subscription(subscription.brief_config().feed_spec())))
-            .await?;
+        join_all(new.map(|(subscription, _)| topic.create_subscription(subscription.brief_config().feed_spec()))).await;
     if created.is_empty() { Ok(stored) } else { topic.stored_feeds(&names).await }
 }

@@ -35,6 +35,7 @@ use self::message::Operation;
 pub(crate) use self::message::{Message, Reply, Seek};
 pub(crate) use self::registry::Subscriptions;
 use self::repairs::RepairList;
+use self::routing::Membership;
 pub(crate) use self::routing::Routers;
 pub(crate) use self::scheduler::Scheduler;
 use self::state::State;
@@ -160,6 +161,10 @@ impl Subscription {
         if is_rerouted || changes_mode {
             self.unload(state);
         }
+        // Whoever still holds an older configuration keeps its memberships alive.
+        let is_kept =
+            |old: &Membership| links.iter().flat_map(|link| &link.membership).any(|new| std::ptr::eq(old, &**new));
+        state.memberships().filter(|old| !is_kept(old)).for_each(Membership::retire);
         (state.entry, state.links) = (entry, links);
         if let Some(running) = &mut state.worker {
             running.config = Arc::new(SubscriptionConfig::new(&state.entry, &state.links, Detail::None));
@@ -280,6 +285,8 @@ impl Subscription {
             return;
         }
         state.worker.iter().for_each(|running| running.task.abort());
+        // Another subscription may take its name.
+        state.memberships().for_each(Membership::retire);
         self.set_timer(&mut state, Timestamp::MAX);
         self.services.scheduler.set_awake(self, false);
         // The monitor may be looking at it just now.
@@ -304,7 +311,8 @@ impl Subscription {
     /// `None` once it no longer reads from that back end.
     pub fn set_owner(&self, backend: &Arc<str>, owner: Option<Owner>) {
         let mut state = self.state.lock();
-        if matches!((&owner, state.owner(backend)), (Some(Owner::Elsewhere(new)), Some(Owner::Elsewhere(old))) if new == old) {
+        if matches!((&owner, state.owner(backend)), (Some(Owner::Elsewhere(new)), Some(Owner::Elsewhere(old))) if new == old)
+        {
             return;
         }
         if let (Some(Owner::Here(lease)), Some(running)) = (&owner, &state.worker) {

@@ -158,6 +158,10 @@ impl Scheduler {
         self.queues.lock().to_survey.len() < SURVEY_QUEUE_SHORT
     }
 
+    pub fn has_more_to_survey(&self) -> bool {
+        !self.queues.lock().to_survey.is_empty()
+    }
+
     /// The monitor must forget it.
     pub(super) fn note_gone(&self, subscription: &Subscription) {
         self.queues.lock().gone.push(subscription.name.clone());

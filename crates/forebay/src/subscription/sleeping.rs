@@ -150,8 +150,11 @@ impl Subscription {
     pub(super) fn unload(&self, state: &mut State) {
         state.generation = state.generation.wrapping_add(1);
         if state.worker.is_none() && std::mem::take(&mut state.is_placed) {
+            let mut sleep = state.sleep.take();
+            let topics = || state.links.iter().filter(|link| !link.is_former).map(|link| &*link.topic.name);
+            sleep.iter_mut().for_each(|sleep| sleep.mark_stale(topics(), |topic, cursor| state.unread(topic, cursor)));
+            state.sleep = sleep;
             state.memberships().for_each(|membership| membership.unplace());
-            state.sleep.iter_mut().for_each(Sleep::mark_stale);
             self.set_timer(state, Timestamp::MAX);
         }
     }

@@ -297,7 +297,10 @@ impl Topic {
     /// `None` if it has been deleted.
     pub fn view(&self) -> Option<TopicView> {
         let config = self.config();
-        let state = self.handle().map(|handle| handle.state());
+        let mut state = self.handle().map(|handle| handle.state());
+        if let Some((state, routing)) = state.as_mut().zip(self.routing.read().as_ref()) {
+            state.conditions.extend(routing.failure());
+        }
         let missing = self.is_missing.load(Ordering::Relaxed) || state.as_ref().is_some_and(|state| state.missing);
         Some(TopicView {
             name: self.name.clone(),

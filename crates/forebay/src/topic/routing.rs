@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use forebay_core::diagnosis::TopicCondition;
 use forebay_core::feed::{Extent, Seq};
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -13,9 +14,14 @@ pub(crate) struct Routing {
     pub extent: watch::Receiver<Extent>,
     /// Closed once the topic has no router.
     pub routed_to: watch::Receiver<Seq>,
+    pub failure: watch::Receiver<Option<TopicCondition>>,
 }
 
 impl Routing {
+    pub(super) fn failure(&self) -> Option<TopicCondition> {
+        self.failure.borrow().clone().filter(|_| self.failure.has_changed().is_ok())
+    }
+
     pub(super) fn is_behind(&self) -> bool {
         let end = self.extent.borrow().end.seq;
         self.routed_to.has_changed().is_ok() && *self.routed_to.borrow() < end

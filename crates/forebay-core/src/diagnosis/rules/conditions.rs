@@ -1,5 +1,7 @@
 //! Findings about what a topic's broker reports as a [`TopicCondition`].
 
+use std::time::Duration;
+
 use super::Verdict::Clear;
 use super::topic::TopicEvidence;
 use super::{FindingState, Verdict};
@@ -7,6 +9,9 @@ use crate::diagnosis::advice::Fault;
 use crate::diagnosis::explanation::Explanation;
 use crate::diagnosis::survey::TopicCondition;
 use crate::diagnosis::words::{ago, quoted, span};
+
+/// A read that fails once is tried again within a second.
+const UNROUTABLE_FOR: Duration = Duration::from_secs(5);
 
 fn conditions<'a>(evidence: &TopicEvidence<'a>) -> impl Iterator<Item = &'a TopicCondition> {
     evidence.view.state.iter().flat_map(|state| &state.conditions)
@@ -45,7 +50,11 @@ pub(super) fn transaction_open(evidence: &TopicEvidence, finding: FindingState) 
 }
 
 pub(super) fn partition_unreadable(evidence: &TopicEvidence, finding: FindingState) -> Verdict {
-    let unreadable = conditions(evidence).find(|it| matches!(it, TopicCondition::Unreadable { .. }));
+    let unreadable = conditions(evidence)
+        .find(|it| matches!(it, TopicCondition::Unreadable { .. } | TopicCondition::Unroutable { .. }));
+    if let Some(TopicCondition::Unroutable { reason, since }) = unreadable {
+        return log_unreadable(evidence, finding, reason, evidence.clock.age_of(*since, evidence.now));
+    }
     let Some(TopicCondition::Unreadable { partition, offset, since }) = unreadable else { return Clear };
     finding.raise(|| {
         let lasted = span(evidence.clock.age_of(*since, evidence.now));
@@ -56,6 +65,21 @@ pub(super) fn partition_unreadable(evidence: &TopicEvidence, finding: FindingSta
         .mending(Fault::Broker)
         .suspecting("backend-down", &evidence.view.resolved.settings.backend);
         (format!("Partition {partition} has been unreadable from offset {offset} for {lasted}."), explanation)
+    })
+}
+
+fn log_unreadable(evidence: &TopicEvidence, finding: FindingState, reason: &str, lasted: Duration) -> Verdict {
+    if lasted < UNROUTABLE_FOR {
+        return Clear;
+    }
+    finding.raise(|| {
+        let explanation = Explanation::new(
+            "Its subscriptions with a `match` get no new events meanwhile, and count them all as lag.",
+            "Check the store, and the server's log.",
+        )
+        .mending(Fault::Broker)
+        .suspecting("backend-down", &evidence.view.resolved.settings.backend);
+        (format!("Its log has been unreadable for {}: {reason}.", span(lasted)), explanation)
     })
 }
 

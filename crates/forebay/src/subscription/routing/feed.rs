@@ -38,10 +38,13 @@ impl Membership {
         waits_for_scan: bool,
     ) -> Result<Attached> {
         let (shared, id) = (self.shared(), self.id);
-        shared.open().await?;
+        let log = shared.open().await?;
         let topic = shared.topic.prepared().await?;
         let attaching = shared.attaching.read().await;
         let Attached { feed, mut initial, .. } = topic.attach(FeedSpec { is_routed: true, ..spec }).await?;
+        if !log.is_current() {
+            return Err(lost_place());
+        }
         let route = FeedRoute { membership: self.clone(), extent: watch::Sender::default() };
         let listener = Listener { extent: route.extent.clone(), cursor: initial.status.cursor.seq, must_store: false };
         shared.change(|router| {
@@ -78,7 +81,7 @@ impl Membership {
     }
 }
 
-fn lost_place() -> Error {
+pub(super) fn lost_place() -> Error {
     Error::Unavailable("the topic's log has changed, and the subscription must find its place again".into())
 }
 
@@ -101,7 +104,8 @@ impl FeedRoute {
                 announce(router, id);
             }
             let through = self.extent.borrow().end;
-            Ok(Route { must_store, ..router.route(id, through, events) })
+            // One more, from which the back end learns the age of the oldest that stays unread.
+            Ok(Route { must_store, ..router.route(id, through, events.saturating_add(1)) })
         })
     }
 }
@@ -132,8 +136,9 @@ impl RoutedFeed {
     }
 
     /// Stores as filtered what it has not been told of, which a seek would skip and another `match` would judge again.
+    /// The route has every known match, since those alone are what a seek skips.
     async fn store_cursor(&mut self) -> Result<()> {
-        let route = Route { must_store: true, ..self.route.next(0, true)? };
+        let route = Route { must_store: true, ..self.route.next(usize::MAX, true)? };
         self.send(Request::default(), route).await.map(drop)
     }
 }

@@ -4,10 +4,10 @@ mod feed;
 mod task;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use forebay_backend::{self as backend};
+use forebay_core::diagnosis::TopicCondition;
 use forebay_core::event::Event;
 use forebay_core::feed::{Extent, LogPosition, Seq};
 use forebay_core::matching::Match;
@@ -28,16 +28,30 @@ struct TopicRouter {
     _task: AbortOnDropHandle<()>,
 }
 
-type OpenLog = (Arc<dyn backend::Topic>, watch::Receiver<Extent>);
+/// The log that a router's positions refer to.
+#[derive(Clone)]
+struct OpenLog {
+    /// Keeps the extent moving.
+    _handle: Arc<dyn backend::Topic>,
+    extent: watch::Receiver<Extent>,
+    revision: u64,
+}
+
+impl OpenLog {
+    /// False after a failover or the topic's deletion, when the same positions may come to mean other events.
+    fn is_current(&self) -> bool {
+        self.extent.borrow().revision == self.revision
+    }
+}
 
 struct Shared {
     topic: Arc<Topic>,
     /// A subscription's own lock is taken before this one, never after.
     router: Mutex<Router<Reader>>,
-    /// Set while the router knows where the log ends. The handle keeps the extent moving.
+    /// Set while the router knows where the log ends.
     log: tokio::sync::RwLock<Option<OpenLog>>,
-    /// That of the extent when the log was opened. Any other means that it must be opened again.
-    revision: AtomicU64,
+    /// Set while the head cannot read.
+    failure: watch::Sender<Option<TopicCondition>>,
     head: watch::Sender<Seq>,
     scan_wanted: Notify,
     /// Told after each step of a scan behind the head.
@@ -102,32 +116,31 @@ impl Routers {
 
 impl TopicRouter {
     fn start(topic: Arc<Topic>) -> Self {
-        let (router, log, revision, head, scan_wanted, scan_moved, attaching) = Default::default();
-        let shared = Arc::new(Shared { topic, router, log, revision, head, scan_wanted, scan_moved, attaching });
+        let (router, log, failure, head, scan_wanted, scan_moved, attaching) = Default::default();
+        let shared = Arc::new(Shared { topic, router, log, failure, head, scan_wanted, scan_moved, attaching });
         Self { _task: AbortOnDropHandle::new(tokio::spawn(shared.clone().run())), shared }
     }
 }
 
 impl Shared {
-    /// The log's extent. A member that is placed before this has succeeded must find its place again.
-    async fn open(&self) -> backend::Result<watch::Receiver<Extent>> {
-        if let Some((_, extent)) = &*self.log.read().await {
-            return Ok(extent.clone());
+    /// A member that is placed before this has succeeded must find its place again.
+    async fn open(&self) -> backend::Result<OpenLog> {
+        if let Some(log) = &*self.log.read().await {
+            return Ok(log.clone());
         }
         let handle = self.topic.prepared().await?;
         let mut log = self.log.write().await;
-        if let Some((_, extent)) = &*log {
-            return Ok(extent.clone());
+        if let Some(log) = &*log {
+            return Ok(log.clone());
         }
         let unsupported = || backend::Error::Unsupported(format!("the topic {} cannot route", self.topic.name));
         let mut extent = handle.extent().ok_or_else(unsupported)?;
         let Extent { end, revision, .. } = *extent.borrow_and_update();
-        *log = Some((handle, extent.clone()));
-        self.revision.store(revision, Ordering::Relaxed);
         self.restart(end);
         self.head.send_replace(end.seq);
-        self.topic.set_routing(Routing { extent: extent.clone(), routed_to: self.head.subscribe() });
-        Ok(extent)
+        let (routed_to, failure) = (self.head.subscribe(), self.failure.subscribe());
+        self.topic.set_routing(Routing { extent: extent.clone(), routed_to, failure });
+        Ok(log.insert(OpenLog { _handle: handle, extent, revision }).clone())
     }
 
     /// Changes the router, and sees to any scan that this starts.
@@ -168,6 +181,10 @@ impl Membership {
 
     pub(super) fn unplace(&self) {
         self.shared().router.lock().unplace(self.id);
+    }
+
+    pub(super) fn retire(&self) {
+        self.shared().router.lock().retire(self.id);
     }
 
     pub(super) fn has_matches(&self) -> bool {

@@ -1,17 +1,17 @@
 //! A router's task. It follows the log's end, scans for the members that are behind, and stores sleepers' cursors.
 
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use forebay_backend::{self as backend, PassOver, clock};
 use forebay_core::attachment::RETRY_GAP;
-use forebay_core::feed::{Extent, LogPosition};
+use forebay_core::diagnosis::TopicCondition;
+use forebay_core::feed::LogPosition;
 use forebay_core::routing::{MemberId, ScanRead};
-use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
-use super::{Shared, announce};
+use super::feed::lost_place;
+use super::{OpenLog, Shared, announce};
 
 const READ_EVENTS_MAX: u64 = 2048;
 const STORE_GAP: Duration = Duration::from_secs(1);
@@ -26,34 +26,49 @@ impl Shared {
     async fn keep_following(&self) {
         loop {
             match self.open().await {
-                Ok(extent) => self.follow_head(extent).await,
+                Ok(log) => self.follow_head(log).await,
                 Err(_) => sleep(RETRY_GAP).await,
             }
         }
     }
 
     /// Until the log is no longer the one that was opened, as after a failover or the topic's deletion.
-    async fn follow_head(&self, mut log: watch::Receiver<Extent>) {
+    async fn follow_head(&self, mut log: OpenLog) {
         let mut failure = None;
         loop {
-            let extent = *log.borrow_and_update();
-            if extent.revision != self.revision.load(Ordering::Relaxed) {
+            let end = log.extent.borrow_and_update().end;
+            if !log.is_current() {
                 break;
             }
-            let read = self.router.lock().poll_head(extent.end);
-            if let Some(read) = read {
-                self.take_step(read, &mut failure).await;
+            let read = self.router.lock().poll_head(end);
+            match read {
+                Some(read) => self.take_step(read, &mut failure).await,
+                None => failure = None,
             }
             let head = self.router.lock().head().seq;
             self.head.send_replace(head);
-            if head < extent.end.seq {
+            self.show_failure(failure.as_ref());
+            if failure.is_some() {
+                self.router.lock().handle_unreadable(end);
+                let _ = timeout(RETRY_GAP, log.extent.wait_for(|extent| extent.revision != log.revision)).await;
+            } else if head < end.seq {
                 tokio::task::yield_now().await;
-            } else if log.changed().await.is_err() {
+            } else if log.extent.changed().await.is_err() {
                 break;
             }
         }
+        self.show_failure(None);
         *self.log.write().await = None;
         tokio::task::yield_now().await;
+    }
+
+    fn show_failure(&self, error: Option<&backend::Error>) {
+        let since = match *self.failure.borrow() {
+            Some(TopicCondition::Unroutable { since, .. }) => since,
+            _ if error.is_none() => return,
+            _ => clock::now(),
+        };
+        self.failure.send_replace(error.map(|error| TopicCondition::Unroutable { reason: error.to_string(), since }));
     }
 
     /// Every member finds its place again.
@@ -75,7 +90,12 @@ impl Shared {
         loop {
             let read = self.router.lock().poll_behind();
             match read {
-                Some(read) => self.take_step(read, &mut failure).await,
+                Some(read) => {
+                    self.take_step(read, &mut failure).await;
+                    if failure.is_some() {
+                        sleep(RETRY_GAP).await;
+                    }
+                }
                 None => self.scan_wanted.notified().await,
             }
             self.scan_moved.notify_waiters();
@@ -83,7 +103,7 @@ impl Shared {
         }
     }
 
-    /// `last_failure` keeps a failure that goes on from being logged each time.
+    /// Leaves in `last_failure` how it went. A failure that goes on is logged once.
     async fn take_step(&self, read: ScanRead, last_failure: &mut Option<backend::Error>) {
         let events = (read.until - read.from.seq).min(READ_EVENTS_MAX) as usize;
         let slice = async { self.topic.prepared().await?.read(read.from, events).await }.await;
@@ -95,7 +115,7 @@ impl Shared {
                 if last_failure.replace(error.clone()).is_none_or(|last| last != error) {
                     tracing::warn!(topic = &*self.topic.name, "cannot route events, and trying again: {error}");
                 }
-                return sleep(RETRY_GAP).await;
+                return;
             }
         };
         *last_failure = None;
@@ -129,6 +149,9 @@ impl Shared {
     async fn store_some_cursors(&self, ids: &[MemberId]) -> backend::Result<()> {
         let handle = self.topic.prepared().await?;
         let _no_attaching = self.attaching.write().await;
+        if !self.log.read().await.as_ref().is_some_and(OpenLog::is_current) {
+            return Err(lost_place());
+        }
         let stretches = self.change(|router| {
             let of_sleeper = |id: &MemberId| {
                 let (from, to) = router.stretch_to_store(*id)?;

@@ -68,9 +68,9 @@ impl Worker {
 
     /// When to sleep or to look again, if it is routed.
     pub(super) fn sleep_deadline(&mut self, now: Timestamp) -> Option<Timestamp> {
+        self.wakefulness.turn.take_if(|(_, until)| *until <= now || !self.config.is_routed);
         let wait = self.config.is_routed.then(|| self.wait_before_sleep(now))?;
         let Wakefulness { turn, quiet_since, linger, told_at, .. } = &mut self.wakefulness;
-        turn.take_if(|(_, until)| *until <= now);
         *quiet_since = wait.and(quiet_since.or(Some(now)));
         let sleep_at =
             quiet_since.zip(wait).map(|(since, wait)| (since + wait.max(*linger)).max(*told_at + AWAKE_AFTER_MESSAGE));
