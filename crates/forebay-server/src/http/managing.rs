@@ -51,7 +51,9 @@ impl ManagedChange<'_> {
         let own = self.present.iter().flat_map(|present| present.own.iter());
         let own = own.map(|(key, value)| (key.clone(), value.clone()));
         if self.replaces {
-            keys.extend(own.clone().filter(|(key, _)| !self.may_set(key)));
+            // `overflow` goes with the bounds, which may not be the caller's.
+            let stays = |key: &str| !self.may_set(key) || (key == "overflow" && !self.may_set("max_backlog"));
+            own.clone().filter(|(key, _)| stays(key)).for_each(|(key, value)| _ = keys.entry(key).or_insert(value));
         }
         let mut after: Table = own.filter(|_| !self.replaces).chain(keys.clone()).collect();
         if let Some(pinned) = self.pinned_match(after.get("match"))? {
@@ -61,6 +63,7 @@ impl ManagedChange<'_> {
             }
         }
         self.check_dead_letter_topic(&keys)?;
+        self.check_carried_headers(&keys)?;
         after.retain(|key, value| OF_THE_BOUND.contains(&key.as_str()) && !value.is_null());
         let settings = self.config.resolve_subscription(self.name, &after).map_err(Error::from)?.settings;
         if let Some(topic) = settings.topics.iter().find(|topic| !self.caller.may_subscribe(topic)) {
@@ -121,10 +124,41 @@ impl ManagedChange<'_> {
         }
     }
 
-    /// A bound that blocks holds up the events of everyone on the topic. One that an admin has set may stay as it is.
+    /// A header's value is never shown, and may be the operator's. So it must not follow the target to another URL.
+    fn check_carried_headers(&self, keys: &Table) -> Result<(), Problem> {
+        let Some(present) = self.present.filter(|_| self.caller.pins().next().is_some()) else { return Ok(()) };
+        let target = present.settings().target.as_ref().map(|target| target.expose());
+        if keys.get("target").and_then(Value::as_str).is_none_or(|new| Some(new) == target) {
+            return Ok(());
+        }
+        let headers_without = |left_out: &[&str]| {
+            let mut own = present.own.clone();
+            own.retain(|key, _| !left_out.contains(&key.as_str()));
+            self.config.resolve_subscription(self.name, &own).map(|it| it.settings.headers).unwrap_or_default()
+        };
+        let sent = keys.get("headers");
+        let drops_own = self.replaces || sent.is_some_and(Value::is_null);
+        let carried = if drops_own { headers_without(&["headers"]) } else { present.settings().headers.clone() };
+        let of_everyone = headers_without(&["headers", "profile"]);
+        let is_sent = |name: &str| {
+            sent.and_then(Value::as_object).is_some_and(|sent| sent.keys().any(|key| key.eq_ignore_ascii_case(name)))
+        };
+        match carried.iter().find(|(name, value)| of_everyone.get(*name) != Some(value) && !is_sent(name)) {
+            Some((name, _)) => {
+                Err(self.refusal("target", format!("must state the header {name} again to change this")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// A bound that blocks holds up the events of everyone on the topic. One that an admin has set must stay as it is.
     fn check_bound(&self, after: &SubscriptionSettings) -> Result<(), Problem> {
         let bound = |it: &SubscriptionSettings| (it.topics.clone(), it.max_backlog, it.max_backlog_bytes, it.overflow);
-        if after.blocks_publishers() && self.present.is_none_or(|present| bound(present.settings()) != bound(after)) {
+        let before = self.present.map(SubscriptionDefinition::settings);
+        if before.is_some_and(|before| before.blocks_publishers() && bound(before) != bound(after)) {
+            return Err(self.refusal("overflow", "may not change a bound that blocks publishers; it takes `admin`"));
+        }
+        if after.blocks_publishers() && before.is_none_or(|before| bound(before) != bound(after)) {
             let why = "may not set a bound that blocks publishers; choose \"drop-oldest\" or \"drop-newest\"";
             return Err(self.refusal("overflow", why));
         }

@@ -285,6 +285,38 @@ fn a_token_for_a_subscription_that_exists_is_pinned_to_its_match() {
     shop.by(token, "PUT /ep-acme", json!({"topics": ["events"], "match": {"type": "order.*"}})).ok();
     assert!(ask(&["ep-acme", "ep-globex"]).refused(422).starts_with("match: "));
     assert!(ask(&["ep-new"]).ok()["warnings"][0].as_str().unwrap().contains("every event"));
+    shop.by("ops", "PATCH /ep-globex", json!({"filter": "data.for == 'globex'"})).ok();
+    assert!(ask(&["ep-globex"]).refused(422).contains("has a filter"));
+}
+
+#[test]
+fn the_operators_headers_do_not_follow_a_customers_new_target() {
+    let (shop, ours, theirs) = (Shop::open(), Target::start(), Target::start());
+    let moving = |route: &str, mut keys: Value| {
+        (keys["topics"], keys["target"]) = (json!(["events"]), json!(theirs.url));
+        shop.acme(route, keys)
+    };
+    shop.by("ops", "PATCH /ep-acme", json!({"target": ours.url, "profile": "internal"})).ok();
+    for route in ["PATCH /ep-acme", "PUT /ep-acme"] {
+        assert!(moving(route, json!({})).refused(403).starts_with("target: "));
+    }
+    shop.by("ops", "PATCH /ep-acme", json!({"profile": null, "headers": {"X-Gateway": "ours"}})).ok();
+    shop.acme("PATCH /ep-acme", json!({"target": ours.url})).ok();
+    moving("PATCH /ep-acme", json!({"headers": {"Other": "theirs"}})).refused(403);
+    moving("PUT /ep-acme", json!({})).ok();
+}
+
+#[test]
+fn a_customer_neither_writes_to_the_dead_letter_topic_nor_changes_the_operators_bound() {
+    let shop = Shop::open();
+    let keys = json!({"dead_letter_topic": "failed", "max_backlog": 9, "overflow": "drop-oldest"});
+    shop.by("ops", "PATCH /ep-acme", keys).ok();
+    let redrive = shop.acme("POST /ep-acme/dead-letters/redrive", json!({"ids": ["x-1"], "data": 1}));
+    assert!(redrive.refused(403).contains("dead_letter_topic"));
+
+    assert_eq!(shop.acme("PUT /ep-acme", json!({"topics": ["events"]})).ok()["settings"]["overflow"], "drop-oldest");
+    shop.by("ops", "PATCH /ep-acme", json!({"overflow": "block"})).ok();
+    shop.acme("PATCH /ep-acme", json!({"overflow": "drop-oldest"})).refused(403);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 
 use super::selection::{Field, with_action};
 use super::shapes::{even_if_null, event_body};
-use crate::http::{Access, Answer, Call, Route, json_answer};
+use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
 
 const GOES_ON: &str = "Done, or going on in the background if the answer has `repair`.";
 
@@ -139,6 +139,12 @@ async fn redrive(call: Arc<Call>) -> Answer {
     let (selection, mut options) = request.action()?;
     (options.rate, options.content_type) = (request.rate.rate()?, request.content_type);
     if request.data.is_some() || request.text.is_some() || request.base64.is_some() {
+        let definition = call.app.engine.subscription_definition(&call.name);
+        let topic = definition.as_ref().and_then(|definition| definition.settings().retry.dead_letter_topic.as_ref());
+        // A replacement that fails again would be published there.
+        if topic.is_some_and(|topic| call.is_customer_of(&call.name) && !call.may(Access::Publish, topic)) {
+            return Err(Problem::forbidden("a new body takes `publish` for the subscription's dead_letter_topic"));
+        }
         let copy = |json: &str| Bytes::copy_from_slice(json.as_bytes());
         options.body = Some(event_body(request.data, request.text, request.base64, copy)?.0);
     }

@@ -126,7 +126,13 @@ async fn pin(call: &Call, maker: &Grant, asked: &Scopes) -> Result<Option<Match>
         call.catch_up_with_shared_store().await?;
         let named = asked.manage.iter().filter(|name| call.may(Access::Manage, name));
         let definitions = named.filter_map(|name| call.app.engine.subscription_definition(name));
-        let mut matches = definitions.filter_map(|definition| definition.settings().matching.clone());
+        let definitions = Vec::from_iter(definitions.filter(|definition| definition.settings().matching.is_some()));
+        if definitions.iter().any(|definition| definition.settings().filter.is_some()) {
+            let why = "a subscription of manage has a filter, which the holder could remove; \
+                       state the match that the token is pinned to";
+            return Err(Problem::unprocessable(why).within("match"));
+        }
+        let mut matches = definitions.iter().filter_map(|definition| definition.settings().matching.clone());
         pin = matches.next();
         if matches.any(|other| Some(&other) != pin.as_ref()) {
             let why = "the subscriptions of manage differ in theirs, so state the one that the token is pinned to";
