@@ -54,6 +54,9 @@ def make(server: Server, destination: Path) -> None:
     server.ok("PUT", "/v1/topics/audit", {"partitions": 2, "schema": {"required": ["who"]}})
     server.ok("PUT", "/v1/subscriptions/paused", {"topics": ["orders", "audit"], "filter": "key != 'dead'"})
     server.ok("POST", "/v1/subscriptions/paused/pause")
+    for name, origin in (("routed", "till"), ("sleeping", "none")):
+        keys = {"match": {"origin": origin}, "labels": {"plan": "paid"}, "retry_schedule": ["5s", "5m"]}
+        server.ok("PUT", f"/v1/subscriptions/{name}", {"topics": ["orders"], "monitored": False} | keys)
     ids = server.ok("POST", "/v1/topics/orders/batch", {"events": EVENTS})["ids"]
     _work(server, "worker", redrive=ids[2])
     server.stop()

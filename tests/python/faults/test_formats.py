@@ -20,7 +20,7 @@ def trimmed(shown, expected):
     return shown
 
 
-@pytest.fixture(params=["format-1"])
+@pytest.fixture(params=["format-1", "format-2"])
 def expected(request, server):
     """Starts the server on a copy of the directory."""
     fixture, data = ROOT / "tests/fixtures" / request.param, server.folder / "forebay-data"
