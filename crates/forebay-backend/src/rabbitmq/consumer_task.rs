@@ -190,6 +190,16 @@ impl ConsumerTask {
             );
             let fix = "Get its consumer to take them, park the event that holds them up, or raise max_unacked.".into();
             broker.limits.repeat(queue.to_string(), Hazard { why, fix });
+        } else if self
+            .reader
+            .inspect(|window| window.is_at_length_limit() && window.last_arrival.elapsed() > HELD_UP_TIME)
+        {
+            let why = format!(
+                "The subscription {subscription} holds half of what the length limit of the queue {queue} allows, so \
+                 the events behind those wait."
+            );
+            let fix = "Get its consumer to take them, park the event that holds them up, or raise the limit.".into();
+            broker.limits.repeat(queue.to_string(), Hazard { why, fix });
         }
     }
 

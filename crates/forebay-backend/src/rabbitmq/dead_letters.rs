@@ -9,6 +9,7 @@ use forebay_core::repair::LetterKey;
 use lapin::message::Delivery;
 use lapin::types::ShortString;
 
+use super::connection::BLOCKED;
 use super::message::{self, Outgoing};
 use super::publish::Route;
 use super::scan::Scan;
@@ -29,8 +30,12 @@ impl DeadLetterQueue {
         Self { broker, queue, already_read: None }
     }
 
-    /// Returns the letters that the queue refuses, as it does at a length limit from a policy.
+    /// Returns the letters that the queue refuses, as it does at a length limit from a policy, or during an alarm.
     pub async fn append(&self, letters: &[&DeadLetter]) -> Result<Vec<(usize, Error)>> {
+        // To fail the feed instead would lose the counts that wait for the alarm's end.
+        if self.broker.publisher.connections.is_blocked() {
+            return Ok((0..letters.len()).map(|index| (index, Error::Unavailable(BLOCKED.into()))).collect());
+        }
         let messages = letters.iter().copied().map(Outgoing::letter).collect();
         let mut outcome = self.broker.publisher.publish(Route::Queue(&self.queue), messages).await?;
         let refused = std::mem::take(&mut outcome.rejected);
@@ -107,12 +112,21 @@ impl DeadLetterQueue {
         Ok((scan, found.into_values().collect()))
     }
 
-    /// Moves letters to the back of the queue `to`, oldest first, each as `replacement` if there is one.
+    /// Moves letters to the back of the queue `to`, oldest first, each as `replacement` if there is one. Those
+    /// that it has no room for stay dead letters.
     pub async fn redrive(&mut self, keys: &[LetterKey], replacement: Option<&Event>, to: &ShortString) -> Result<u64> {
-        let (scan, letters) = self.take(keys, true).await?;
+        let (scan, mut letters) = self.take(keys, true).await?;
         let redriven =
             |(_, event): &(u64, Arc<Event>)| Outgoing::redriven(replacement.unwrap_or(event), message::stamp());
-        self.broker.publisher.store(to, letters.iter().map(redriven).collect()).await?;
+        if !letters.is_empty() {
+            let messages = letters.iter().map(redriven).collect();
+            let mut outcome = self.broker.publisher.publish(Route::Queue(to), messages).await?;
+            if (1..letters.len()).contains(&outcome.rejected.len()) {
+                outcome.rejected.drain(..).rev().for_each(|index| drop(letters.remove(index)));
+                self.already_read = None;
+            }
+            outcome.check_stored(to)?;
+        }
         remove(scan, letters).await
     }
 

@@ -216,6 +216,11 @@ impl PrefetchWindow {
         self.in_use() >= self.rules.unacked_max && self.at_broker() > 0
     }
 
+    /// Whether the queue's length limit keeps waiting messages from a dispatcher that has taken all the others.
+    pub fn is_at_length_limit(&self) -> bool {
+        self.in_use() >= self.length_limit().div_ceil(2) && self.buffer.is_empty() && self.at_broker() > 0
+    }
+
     /// Whether a `take` has something to wait for, though the buffer has nothing for it yet.
     pub fn is_filling(&self) -> bool {
         if self.buffer.is_empty() { self.at_broker() > 0 && !self.is_full() } else { self.reordering }
@@ -319,6 +324,9 @@ impl PrefetchWindow {
             if !self.rules.shared && !self.has_other_consumers {
                 self.vanished += self.end - end;
                 self.revision += 1;
+            } else if !self.has_other_consumers {
+                // A policy may have removed them, or a consumer that has gone again may have taken them.
+                self.make_inexact();
             }
             (self.end, self.short_since) = (end, None);
         }

@@ -182,3 +182,20 @@ async fn a_stream_is_refused_rather_than_read_in_vain() {
         publish(&topic, 0..1).await;
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_redrive_into_a_full_queue_moves_each_letter_once_or_not_at_all() {
+    const COUNT: u64 = 60;
+    let (rig, native) = start().await;
+    native.declare(&rig.name, table([("x-max-length", LongInt(4)), ("x-overflow", text("reject-publish"))])).await;
+    let mut reader = rig.reader(&queue_topic(&rig).await, "a").await;
+    for number in 0..COUNT {
+        assert_eq!(native.fill(&rig.name, number..number + 1).await, 1);
+        let held = reader.take(1).await;
+        reader.change([held[0].dead_letter(1, "500")]).await;
+    }
+    let moved = reader.redrive(None).await;
+    assert!((1..COUNT).contains(&moved), "{moved}");
+    assert_eq!(reader.letters().await.len() as u64, COUNT - moved);
+    reader.expect_waiting(moved).await;
+}
