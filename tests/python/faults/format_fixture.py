@@ -13,6 +13,7 @@ CENTURY = "36000d"
 # A retry cannot wait that long, so it is due already when the record is made.
 RETRY_SECONDS = 15
 CONFIG = [
+    toml_table("server", record_retention=CENTURY),
     toml_table("defaults.topic", retention="forever", dedup_window=CENTURY),
     toml_table("defaults.subscription", breaker_threshold=0, timeout="10m"),
     toml_table("topics.orders", partitions=3),
@@ -68,7 +69,8 @@ def make(server: Server, destination: Path) -> None:
     server.settles("bounded", received=len(EVENTS) + 1)
     server.stop()
     shutil.copy(server.folder / "forebay.toml", destination)
-    shutil.copy(server.folder / "forebay-data/forebay.db", destination)
+    for file in ("forebay.db", "history.db"):
+        shutil.copy(server.folder / "forebay-data" / file, destination)
 
     time.sleep(RETRY_SECONDS)
     server.start().settles("orphan", received=len(EVENTS) + 1)

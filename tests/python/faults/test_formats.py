@@ -25,7 +25,8 @@ def expected(request, server):
     """Starts the server on a copy of the directory."""
     fixture, data = ROOT / "tests/fixtures" / request.param, server.folder / "forebay-data"
     data.mkdir()
-    shutil.copy(fixture / "forebay.db", data)
+    for file in fixture.glob("*.db"):
+        shutil.copy(file, data)
     server.start((fixture / "forebay.toml").read_text())
     until(lambda: server.http("GET", "/readyz").status == 200, "readiness")
     return json.loads((fixture / "expected.json").read_text())
@@ -71,6 +72,7 @@ def test_a_letter_of_format_1_has_the_cause_that_its_text_shows(server, error, c
     assert (letter["error"], letter["cause"], letter["status"]) == (error, cause, status)
 
 
+@pytest.mark.parametrize("expected", ["format-1"], indirect=True)
 def test_an_old_directory_gains_an_audit_and_a_timeline_that_start_from_now(server, expected):
     server.ok("POST", "/v1/subscriptions/worker/pause")
     server.ok("POST", "/v1/topics/orders/events", b"new")

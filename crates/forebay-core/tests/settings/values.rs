@@ -16,7 +16,7 @@ fn assert_documented_defaults<S: Default + PartialEq + std::fmt::Debug>(keys: &[
     for key in keys {
         let mut settings = S::default();
         if key.default.is_empty() {
-            assert!([json!(null), json!([])].contains(&(key.show)(&settings, None)), "{}", key.name);
+            assert!([json!(null), json!([]), json!({})].contains(&(key.show)(&settings, None)), "{}", key.name);
         } else {
             (key.set)(&mut settings, &key.default.into()).unwrap();
             assert_eq!(settings, S::default(), "{}", key.name);
