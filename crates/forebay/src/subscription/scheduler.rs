@@ -10,13 +10,16 @@ use forebay_core::time::Timestamp;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Subscription, loading};
 
 /// An event for all of them must not start a hundred thousand workers at once.
-const WAKING_MAX: usize = 1024;
+const WAKING_MAX: usize = 512;
+/// While tasks queue for a thread, more workers would only take memory. So after this many wakes it waits for the queue.
+const WAKES_AT_ONCE: usize = 32;
+const BUSY_WAIT_MILLIS_MAX: usize = 20;
 /// Of the wakes, one in this many is kept for subscriptions that have a backlog or have been failing.
 const TROUBLED_SHARE: u64 = 4;
 const LOADED_AT_ONCE: usize = 2000;
@@ -75,11 +78,21 @@ impl Scheduler {
 
     async fn keep_waking(&self) {
         let turns = Arc::new(Semaphore::new(WAKING_MAX));
-        while let Ok(turn) = turns.clone().acquire_owned().await {
+        for count in (0..WAKES_AT_ONCE).cycle() {
+            if count == 0 {
+                self.wait_for_threads().await;
+            }
+            let Ok(turn) = turns.clone().acquire_owned().await else { return };
             match self.next_to_wake() {
                 Some(next) => _ = next.upgrade().map(|subscription| subscription.wake_in_turn(turn)),
                 None => self.has_wakes.notified().await,
             }
+        }
+    }
+
+    async fn wait_for_threads(&self) {
+        for _ in (0..BUSY_WAIT_MILLIS_MAX).take_while(|_| self.runtime.metrics().global_queue_depth() > 0) {
+            sleep(Duration::from_millis(1)).await;
         }
     }
 

@@ -14,6 +14,8 @@ use crate::subscription::{Message, Subscription};
 
 /// One that is still awake after this long waits for its consumer, and lets another wake in its place.
 const TURN_MAX: Duration = Duration::from_millis(250);
+/// If it waits for the store instead, so would the next.
+const TURN_MAX_AT_STORE: Duration = Duration::from_secs(1);
 /// A caller often has a next request.
 const AWAKE_AFTER_MESSAGE: Duration = Duration::from_millis(250);
 /// Time alone can let it sleep, as when a consumer has stopped pulling.
@@ -35,7 +37,7 @@ pub(in crate::subscription) struct Start {
 
 pub(super) struct Wakefulness {
     pub subscription: Weak<Subscription>,
-    /// With when to give it up.
+    /// With when it began.
     pub turn: Option<(OwnedSemaphorePermit, Timestamp)>,
     pub is_shown_asleep: bool,
     /// It had a backlog, or had been failing.
@@ -48,7 +50,7 @@ pub(super) struct Wakefulness {
 impl Wakefulness {
     pub fn new(now: Timestamp, start: Start, was_troubled: bool) -> Self {
         let Start { subscription, turn, linger, is_shown_asleep, .. } = start;
-        let turn = turn.map(|turn| (turn, now + TURN_MAX));
+        let turn = turn.map(|turn| (turn, now));
         Self { subscription, turn, is_shown_asleep, was_troubled, linger, told_at: Timestamp::MIN, quiet_since: None }
     }
 
@@ -68,13 +70,18 @@ impl Worker {
 
     /// When to sleep or to look again, if it is routed.
     pub(super) fn sleep_deadline(&mut self, now: Timestamp) -> Option<Timestamp> {
-        self.wakefulness.turn.take_if(|(_, until)| *until <= now || !self.config.is_routed);
+        let turn_max = if self.feeds.jobs.is_empty() { TURN_MAX } else { TURN_MAX_AT_STORE };
+        self.wakefulness.turn.take_if(|(_, began)| *began + turn_max <= now || !self.config.is_routed);
         let wait = self.config.is_routed.then(|| self.wait_before_sleep(now))?;
         let Wakefulness { turn, quiet_since, linger, told_at, .. } = &mut self.wakefulness;
         *quiet_since = wait.and(quiet_since.or(Some(now)));
         let sleep_at =
             quiet_since.zip(wait).map(|(since, wait)| (since + wait.max(*linger)).max(*told_at + AWAKE_AFTER_MESSAGE));
-        Some(sleep_at.unwrap_or(now + LOOK_AGAIN).min(turn.as_ref().map_or(Timestamp::MAX, |(_, until)| *until)))
+        Some(
+            sleep_at
+                .unwrap_or(now + LOOK_AGAIN)
+                .min(turn.as_ref().map_or(Timestamp::MAX, |(_, began)| *began + turn_max)),
+        )
     }
 
     fn wait_before_sleep(&self, now: Timestamp) -> Option<Duration> {
