@@ -105,12 +105,12 @@ def test_a_lease_and_a_delay_last_as_long_as_they_were_to(server: Server, clock:
 def test_once_put_right_it_stamps_and_signs_right(server: Server, target: Target, clock: Clock, error: int) -> None:
     clock.set_ahead(error)
     server.start(subscription(target=target.url, signing_secret=SECRET, max_backlog_age="5m"))
-    publish(server, "wrong")
+    wrong = publish(server, "wrong")
     server.settles("s", acked=1)
     clock.set_ahead(0)
     started = time.monotonic()
     right = publish(server, "right")
-    publish(server, "delayed", delay=f"{WAIT}s")
+    delayed = publish(server, "delayed", delay=f"{WAIT}s")
     server.settles("s", acked=3, lost=0)
     assert time.monotonic() - started >= WAIT
     for push, ahead in zip(target.pushes, [error, 0, 0], strict=True):
@@ -120,8 +120,9 @@ def test_once_put_right_it_stamps_and_signs_right(server: Server, target: Target
 
     # A seek goes by the stamps, to the first event that has one at or after its time.
     server.ok("POST", "/v1/subscriptions/s/seek", {"to": target.pushes[1].headers["forebay-published-at"]})
-    until(lambda: len(target.pushes) > 3, "a replay")
-    assert target.pushes[3].headers["forebay-id"] == (target.pushes[0].headers["forebay-id"] if error > 0 else right)
+    replayed = {right, delayed} | ({wrong} if error > 0 else set())
+    server.settles("s", acked=3 + len(replayed), lag=0, pending=0)
+    assert {push.headers["forebay-id"] for push in target.pushes[3:]} == replayed
 
 
 @either_way
