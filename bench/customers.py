@@ -127,7 +127,8 @@ def measure(rig: Rig, few: Forebay, many: Forebay, databases: list[Database]) ->
     processor, written = many.cpu_seconds(), written_bytes(many)
     time.sleep(10)
     yield Figure("Idle", (many.cpu_seconds() - processor) * 10, "% of a core")
-    yield Figure("Written in 10 idle seconds", written_bytes(many) - written, "bytes")
+    if not databases:
+        yield Figure("Written in 10 idle seconds", written_bytes(many) - written, "bytes")
     yield Figure("From kill -9 to the first delivery", first_delivery_after_a_crash(many), "s")
 
     make(many, range(0, count, 10), f"http://{HOST}:{free_port()}")

@@ -116,8 +116,9 @@ class Forebay:
         return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
     def cpu_seconds(self) -> float:
-        threads = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
-        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+        """Also of the threads that have ended."""
+        user, system = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
     def disk_megabytes(self) -> float:
         return sum(file.stat().st_size for file in self.folder.glob("forebay-data/forebay.db*")) / 1e6
