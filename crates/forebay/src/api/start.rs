@@ -239,7 +239,7 @@ async fn attached_to_store(store: &str, topics: &Topics, subscriptions: &Subscri
     subscriptions.retain(|subscription| {
         routed += usize::from(subscription.is_routed());
         (routed <= ROUTED_AWAITED_MAX || !subscription.is_routed())
-            && subscription.brief_config().shared_backends().all(|backend| **backend == *store)
+            && subscription.shared_backends().iter().all(|backend| **backend == *store)
     });
     let attaching = subscriptions.iter().map(|subscription| async {
         subscription.claims_answered().await;

@@ -80,7 +80,7 @@ impl Reconciler {
             return erased;
         }
         // Only now, so that a deletion that fails keeps the pause.
-        let backends: BTreeSet<_> = subscription.config().shared_backends().cloned().collect();
+        let backends = BTreeSet::from_iter(subscription.shared_backends());
         for lease in backends.iter().filter(|_| author != Author::Unknown).filter_map(|it| subscription.lease(it)) {
             if let Err(error) = lease.save_control(None).await {
                 tracing::warn!(subscription = name, "a pause may pass to the next subscription of this name: {error}");

@@ -24,6 +24,10 @@ impl Link {
     }
 }
 
+pub(super) fn topic_names(links: &[Link]) -> impl Iterator<Item = &str> + Clone {
+    links.iter().map(|link| &*link.topic.name)
+}
+
 pub(crate) struct SubscriptionConfig {
     pub name: Arc<str>,
     pub definition: Arc<SubscriptionDefinition>,
@@ -66,11 +70,6 @@ impl SubscriptionConfig {
 
     pub fn reads(&self, topic: &str) -> bool {
         self.topics.iter().any(|read| &*read.name == topic)
-    }
-
-    /// The back ends at which it needs a lease, perhaps with repeats.
-    pub fn shared_backends(&self) -> impl Iterator<Item = &Arc<str>> {
-        self.links.iter().filter(|link| link.needs_lease()).map(|link| &link.topic.backend_name)
     }
 
     /// Those that it reads, then those that it has left.

@@ -10,7 +10,7 @@ use forebay_core::time::Timestamp;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::config::SubscriptionConfig;
+use super::config::{SubscriptionConfig, topic_names};
 use super::loading::Load;
 use super::state::{Running, State};
 use super::worker::{Start, Worker, control_at};
@@ -151,7 +151,7 @@ impl Subscription {
         state.generation = state.generation.wrapping_add(1);
         if state.worker.is_none() && std::mem::take(&mut state.is_placed) {
             let mut sleep = state.sleep.take();
-            let topics = || state.links.iter().filter(|link| !link.is_former).map(|link| &*link.topic.name);
+            let topics = || topic_names(&state.links);
             sleep.iter_mut().for_each(|sleep| sleep.mark_stale(topics(), |topic, cursor| state.unread(topic, cursor)));
             state.sleep = sleep;
             state.memberships().for_each(|membership| membership.unplace());

@@ -1,6 +1,5 @@
 //! What a subscription shows of itself, and when a routed one takes its turn in a survey.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_core::catalog::DefinedBy;
@@ -11,6 +10,7 @@ use forebay_core::stats::Summary;
 use forebay_core::time::Timestamp;
 
 use super::Subscription;
+use super::config::topic_names;
 use super::state::State;
 
 /// One that is awake for less than this is seen to when it falls asleep.
@@ -65,9 +65,11 @@ impl Subscription {
         let unread = |topic: &str, cursor| state.unread(topic, cursor);
         match (&state.sleep, &state.worker) {
             (None, Some(running)) => running.status.stats(now, state.is_routed().then_some(&unread)).summary(),
-            (sleep, _) => {
-                sleep.as_ref().unwrap_or(&Sleep::new(Control::default())).summary(now, topics(&state.links), unread)
-            }
+            (sleep, _) => sleep.as_ref().unwrap_or(&Sleep::new(Control::default())).summary(
+                now,
+                topic_names(&state.links),
+                unread,
+            ),
         }
     }
 
@@ -116,7 +118,7 @@ impl Subscription {
         let State { sleep: Some(sleep), survey, links, .. } = state else { return };
         let is_plain = !survey.is_watched && sleep.is_uneventful();
         if is_plain {
-            sleep.compact(topics(links));
+            sleep.compact(topic_names(links));
         }
         if !is_plain || sleep.has_lasting_trouble() || self.services.scheduler.has_time_to_survey() {
             self.queue_survey(state);
@@ -143,14 +145,10 @@ impl Subscription {
         }
         // If it is queued again, it has news that the monitor has yet to see.
         if let Some(sleep) = state.sleep.as_mut().filter(|_| !state.survey.is_queued) {
-            sleep.compact(topics(&state.links));
+            sleep.compact(topic_names(&state.links));
         }
         if attention == Attention::Occasional && !std::mem::replace(&mut state.survey.is_queued_occasionally, true) {
             self.services.scheduler.queue_survey(self, true);
         }
     }
-}
-
-fn topics(links: &Arc<[super::config::Link]>) -> impl Iterator<Item = &str> {
-    links.iter().map(|link| &*link.topic.name)
 }
