@@ -1,9 +1,10 @@
 //! The simplest account of one feed that could be right, kept from what the store commits and the consumer sees.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use compact_str::CompactString;
 use forebay_core::event::Event;
 use forebay_core::feed::{Change, EventRef, Seq};
 use forebay_core::ledger::{Disposition, Ledger, LossReason, Tally};
@@ -40,43 +41,60 @@ impl AllowedLosses {
 
 #[derive(Default)]
 pub(super) struct Model {
-    events: HashMap<Seq, Arc<Event>>,
+    /// All that were published, from seq 1.
+    events: Vec<Arc<Event>>,
     /// How many times each event is in the backlog: twice, if it was redriven after a seek back.
-    unfinished: HashMap<Seq, u32>,
+    unfinished: BTreeMap<Seq, u32>,
     /// How many of those times are redriven copies.
     copies: HashMap<Seq, u32>,
     pub received: u64,
     pub tally: Tally,
     dead: Vec<Seq>,
-    pub redriven: HashSet<Seq>,
+    pub redriven: BTreeSet<Seq>,
     pub succeeded: HashSet<Seq>,
     pub failed: HashSet<Seq>,
-    pub parked: HashSet<Seq>,
+    pub parked: BTreeSet<Seq>,
     /// For each ordering value, the latest event that was handed out.
-    latest: HashMap<String, Seq>,
+    latest: HashMap<OrderValue, Seq>,
 }
 
 pub(super) fn seq_of(event: &Event) -> Seq {
     event.id.parse().expect("an id in the lab is a seq")
 }
 
-/// The values that an event shares with those it must not overlap or overtake.
-pub(super) fn order_values(order_by: &OrderBy, event: &Event) -> Vec<String> {
+/// What an event shares with those that it must not overlap or overtake.
+#[derive(PartialEq, Eq, Hash)]
+enum OrderValue {
+    Text(CompactString),
+    Partition { index: u32, of: u32 },
+}
+
+fn order_values(order_by: &OrderBy, event: &Event) -> [Option<OrderValue>; 2] {
     match order_by {
         // A key keeps its order while the partitions grow. A late joiner follows its key to its new partition.
-        OrderBy::Partition => {
-            let partition = format!("{} of {}", event.partition, event.partitions);
-            event.key.iter().map(|key| format!("key {key}")).chain([partition]).collect()
-        }
-        _ => order_by.value(event).into_iter().map(String::from).collect(),
+        OrderBy::Partition => [
+            event.key.clone().map(OrderValue::Text),
+            Some(OrderValue::Partition { index: event.partition, of: event.partitions }),
+        ],
+        _ => [order_by.value(event).map(|text| OrderValue::Text(text.into())), None],
     }
+}
+
+/// Tells the events that share a value with `event`.
+pub(super) fn ordered_with<'a>(order_by: &'a OrderBy, event: &Event) -> impl Fn(&Event) -> bool + use<'a> {
+    let own = order_values(order_by, event);
+    move |other| own.iter().zip(&order_values(order_by, other)).any(|(own, other)| own.is_some() && own == other)
 }
 
 impl Model {
     pub fn publish(&mut self, event: Arc<Event>) {
         self.unfinished.insert(seq_of(&event), 1);
-        self.events.insert(seq_of(&event), event);
+        self.events.push(event);
         self.received += 1;
+    }
+
+    fn event(&self, seq: Seq) -> &Event {
+        &self.events[seq as usize - 1]
     }
 
     pub fn backlog(&self) -> u64 {
@@ -95,7 +113,7 @@ impl Model {
         if self.is_late_joiner(event) {
             return Ok(());
         }
-        for value in order_values(order_by, event) {
+        for value in order_values(order_by, event).into_iter().flatten() {
             let latest = self.latest.entry(value).or_default();
             ensure!(seq >= *latest, "order: event {seq} was handed out after event {latest}");
             *latest = seq;
@@ -113,7 +131,7 @@ impl Model {
             Change::DeadLetter { event_ref, .. } => (event_ref, Disposition::Dead),
             Change::Shelve(_) | Change::Rewrite { .. } => return Ok(()),
         };
-        let event = &self.events[&seq];
+        let event = self.event(seq);
         let is_allowed = match disposition {
             Disposition::Acked => self.succeeded.contains(&seq),
             Disposition::Dead | Disposition::Discarded => self.failed.contains(&seq) || self.parked.contains(&seq),
@@ -132,7 +150,9 @@ impl Model {
             Some(1) => {}
             Some(times) => drop(self.unfinished.insert(seq, times - 1)),
         }
-        *self.copies.entry(seq).or_default() -= u32::from(copy.is_some());
+        if copy.is_some() {
+            *self.copies.entry(seq).or_default() -= 1;
+        }
         self.tally.count(disposition, 1);
         self.dead.extend((disposition == Disposition::Dead).then_some(seq));
         Ok(())
@@ -171,13 +191,13 @@ impl Model {
 
     /// The unfinished events that are not yet due.
     pub fn delayed(&self, now: Timestamp) -> u64 {
-        let is_delayed = |seq: &&Seq| self.events[*seq].deliver_at.is_some_and(|due| due > now);
+        let is_delayed = |seq: &&Seq| self.event(**seq).deliver_at.is_some_and(|due| due > now);
         self.unfinished.keys().filter(is_delayed).count() as u64
     }
 
     /// How many unfinished events have been waiting past `life`, leaving out redriven ones.
     pub fn older_than(&self, now: Timestamp, life: Duration) -> usize {
         let is_old = |event: &Event| event.deliver_at.unwrap_or(event.published_at) + life <= now;
-        self.unfinished.keys().filter(|seq| !self.redriven.contains(seq) && is_old(&self.events[seq])).count()
+        self.unfinished.keys().filter(|seq| is_old(self.event(**seq)) && !self.redriven.contains(seq)).count()
     }
 }

@@ -123,9 +123,10 @@ impl World {
         self.dispatcher.handle_extent(id, topic.log.extent());
 
         let is_blocking = self.settings.overflow == Overflow::Block && !self.dispatcher.control(self.now).expired;
-        let backlog = self.dispatcher.stats(self.now).ledger.backlog();
-        let max = self.settings.max_backlog.filter(|_| is_blocking).unwrap_or(u64::MAX);
-        ensure!(backlog <= max, "bounds: a publish took the backlog to {backlog}, past a blocking bound of {max}");
+        if let Some(max) = self.settings.max_backlog.filter(|_| is_blocking) {
+            let backlog = self.dispatcher.stats(self.now).ledger.backlog();
+            ensure!(backlog <= max, "bounds: a publish took the backlog to {backlog}, past a blocking bound of {max}");
+        }
         Ok(())
     }
 

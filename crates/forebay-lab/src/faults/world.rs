@@ -5,12 +5,14 @@ use std::time::Duration;
 use fastrand::Rng;
 use forebay_core::dispatcher::{Control, Dispatcher, FeedId, Outcome, Outgoing, TopicFacts};
 use forebay_core::feed::{Change, Request, Response};
+use forebay_core::ledger::Ledger;
 use forebay_core::order::OrderBy;
 use forebay_core::settings::{Mode, Overflow, SubscriptionSettings};
 use forebay_core::time::Timestamp;
 
-use super::model::{AllowedLosses, Model, order_values, seq_of};
+use super::model::{AllowedLosses, Model, ordered_with, seq_of};
 use super::plan::{SeedSettings, pick};
+use super::steps::Step;
 use super::{Checked, Coverage, Sabotage, ensure};
 use crate::store::{Feed, Log};
 
@@ -59,6 +61,7 @@ pub(super) struct World {
     pub sabotage: Option<Sabotage>,
     pub coverage: Coverage,
     pub verbose: bool,
+    has_reloads: bool,
 }
 
 pub(super) fn feed_of(outgoing: &Outgoing) -> FeedId {
@@ -85,6 +88,7 @@ impl World {
         Self {
             topics: (0..plan.topics).map(topic).collect(),
             dispatcher: Dispatcher::new(now, settings.clone(), plan.mode, Control::default(), seed),
+            has_reloads: plan.mix.contains(&Step::Reload),
             random,
             plan,
             settings,
@@ -171,11 +175,11 @@ impl World {
 
     /// The consumer gets events.
     pub fn receive(&mut self, outgoing: Vec<Outgoing>, lease_ends: Option<Timestamp>) -> Checked {
-        let now = self.now;
+        let (now, may_batch) = (self.now, self.may_batch());
         self.deliveries.retain(|delivery| delivery.lease_ends.is_none_or(|ends| ends > now));
         for (index, sent) in outgoing.iter().enumerate() {
             let owned = self.deliveries.iter().flat_map(|delivery| &delivery.outgoing);
-            if let Some(other) = owned.chain(&outgoing[..index]).find(|other| self.share_a_value(sent, other)) {
+            if let Some(other) = self.overlapping(sent, owned.chain(&outgoing[..index])) {
                 return Err(format!("order: events {} and {} are in flight together", other.event.id, sent.event.id));
             }
             let (event, model) = (&sent.event, &mut self.topics[feed_of(sent)].model);
@@ -185,8 +189,7 @@ impl World {
                 self.plan.retention.map(|retention| event.published_at + retention).into_iter().chain(by_age).min();
             let is_redriven = model.redriven.contains(&seq_of(event));
             // Half of a rejected batch counts as still in flight.
-            let may_be_late =
-                is_redriven || self.settings.push_batch > 1 || self.plan.mix.contains(&super::steps::Step::Reload);
+            let may_be_late = is_redriven || may_batch;
             ensure!(is_redriven || due <= now, "event {} was handed out before it was due", event.id);
             ensure!(
                 may_be_late || deadline.is_none_or(|at| now < at),
@@ -210,17 +213,19 @@ impl World {
         Ok(())
     }
 
-    fn share_a_value(&self, one: &Outgoing, other: &Outgoing) -> bool {
-        let model = &self.topics[feed_of(one)].model;
-        // Parking an event frees its key, even while a try of it is still out.
-        if one.topic != other.topic || model.parked.contains(&seq_of(&other.event)) {
-            return false;
+    /// The first of `others` that must not be in flight together with `one`.
+    fn overlapping<'a>(&self, one: &Outgoing, others: impl Iterator<Item = &'a Outgoing>) -> Option<&'a Outgoing> {
+        let (model, order_by) = (&self.topics[feed_of(one)].model, &self.settings.order_by);
+        if *order_by == OrderBy::None {
+            return None;
         }
-        let follows_key = self.settings.order_by == OrderBy::Partition
-            && (model.is_late_joiner(&one.event) || model.is_late_joiner(&other.event));
-        let order_by = if follows_key { &OrderBy::Key } else { &self.settings.order_by };
-        let values = order_values(order_by, &one.event);
-        order_values(order_by, &other.event).iter().any(|value| values.contains(value))
+        let (shares_value, shares_key) = (ordered_with(order_by, &one.event), ordered_with(&OrderBy::Key, &one.event));
+        others.filter(|other| shares_value(&other.event) && one.topic == other.topic).find(|other| {
+            let follows_key = *order_by == OrderBy::Partition
+                && (model.is_late_joiner(&one.event) || model.is_late_joiner(&other.event));
+            // Parking an event frees its key, even while a try of it is still out.
+            !model.parked.contains(&seq_of(&other.event)) && (!follows_key || shares_key(&other.event))
+        })
     }
 
     /// The store commits a feed's request, or its answer arrives.
@@ -262,7 +267,10 @@ impl World {
         let asked_at = self.now;
         let overdue = |world: &Self| {
             let old: usize = world.topics.iter().map(|topic| topic.model.older_than(asked_at, life)).sum();
-            (old as u64).saturating_sub(world.dispatcher.in_flight() as u64 + world.unsettled_max())
+            match old.saturating_sub(world.dispatcher.in_flight()) as u64 {
+                0 => 0,
+                old => old.saturating_sub(world.unsettled_max(&world.dispatcher.stats(world.now).ledger)),
+            }
         };
         while overdue(self) > 0 {
             let next = self.dispatcher.next_deadline(self.now).filter(|at| *at <= asked_at + SWEEP_SLACK);
@@ -284,7 +292,8 @@ impl World {
         Err("the dispatcher never stops making requests".into())
     }
 
-    fn check(&self) -> Checked {
+    /// Returns the ledger that it has checked.
+    fn check(&self) -> Result<Ledger, String> {
         let stats = self.dispatcher.stats(self.now);
         for (topic, feed) in self.topics.iter().zip(&stats.feeds) {
             topic.model.check_ledger(
@@ -298,20 +307,19 @@ impl World {
         // An allowance can be passed by an event from each kind of read.
         let bytes_max = self.plan.scarce_memory.map_or(WINDOW_BYTES_MAX, |most| 2 * most + (8 << 20));
         ensure!(window.bytes <= bytes_max && window.events <= 10_000, "bounds: {window:?} are in memory");
-        Ok(())
+        Ok(stats.ledger)
     }
 
     /// What holds once the dispatcher has seen everything.
     fn check_at_rest(&self) -> Checked {
-        self.check()?;
-        let ledger = self.dispatcher.stats(self.now).ledger;
+        let ledger = self.check()?;
         let delayed: u64 = self.topics.iter().map(|topic| topic.model.delayed(self.now)).sum();
         let is_redriven = self.topics.iter().any(|topic| !topic.model.redriven.is_empty());
         ensure!(
             is_redriven || ledger.delayed == delayed,
             "ledger: {delayed} events are delayed, but it says {ledger:?}"
         );
-        let in_flight = self.dispatcher.in_flight() as u64 + self.unsettled_max();
+        let in_flight = self.dispatcher.in_flight() as u64 + self.unsettled_max(&ledger);
         if let Some(max) = self.settings.max_backlog.filter(|_| self.settings.overflow == Overflow::DropOldest) {
             ensure!(ledger.backlog() <= max.max(in_flight), "bounds: {ledger:?} is over a max_backlog of {max}");
         }
@@ -319,13 +327,14 @@ impl World {
     }
 
     /// The most events that can wait in halves of rejected batches, or for their acks to be sent.
-    fn unsettled_max(&self) -> u64 {
-        let may_batch = self.settings.push_batch > 1 || self.plan.mix.contains(&super::steps::Step::Reload);
-        if (self.plan.mode == Mode::Push && may_batch) || !self.plan.ack_delay.is_zero() {
-            self.dispatcher.stats(self.now).ledger.pending
-        } else {
-            0
-        }
+    fn unsettled_max(&self, ledger: &Ledger) -> u64 {
+        let may_wait = (self.plan.mode == Mode::Push && self.may_batch()) || !self.plan.ack_delay.is_zero();
+        if may_wait { ledger.pending } else { 0 }
+    }
+
+    /// Under the present settings or earlier ones.
+    fn may_batch(&self) -> bool {
+        self.settings.push_batch > 1 || self.has_reloads
     }
 
     /// The faults stop, and the consumer takes everything. Only the dispatcher's own deadlines move the clock.
