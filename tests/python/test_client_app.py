@@ -131,6 +131,30 @@ def test_unavailable_spends_no_attempt_and_retry_later_replaces_the_backoff(serv
     assert attempts == [1, 1, 1, 2]
 
 
+@pytest.mark.parametrize("failure", [lambda: RetryLater(OSError()), lambda: Unavailable(delay=float("inf"))])
+def test_a_delay_that_is_no_duration_fails_just_that_event(server, failure):
+    app = App(server.start().url)
+
+    @app.handler("t", name="s", max_attempts=1)
+    def slips(event):
+        if event.data == 1:
+            raise failure()
+
+    app.client.publish_batch("t", [1, 2])
+    with running(app):
+        server.settles("s", acked=1, dead=1)
+
+
+@pytest.mark.parametrize("timeout", ["90 Seconds", "1min 30sec", "90000millis", "90000000us"])
+def test_the_lease_is_the_timeout_however_that_is_spelt(server, relay, timeout):
+    app = App(relay.url)
+    server.start()
+    app.handler("t", name="s", timeout=timeout)(lambda _: app.stop())
+    app.client.publish("t", 1)
+    app.run()
+    assert b'"lease":"90000ms"' in relay.sent
+
+
 def test_a_lease_lasts_as_long_as_its_handler(server, relay):
     app, attempts = App(relay.url), []
     server.start()

@@ -14,7 +14,7 @@ PLATFORM = toml_table(
 
 @pytest.fixture
 def client(server, tmp_path, monkeypatch):
-    (tmp_path / "token").write_text("platform\n")
+    (tmp_path / "token").write_text("platform\r\n", encoding="utf-8-sig")
     monkeypatch.setenv("FOREBAY_TOKEN_FILE", str(tmp_path / "token"))
     with forebay.Client(server.start(PLATFORM, toml_table("subscriptions.billing", topics=["events"])).url) as client:
         yield client

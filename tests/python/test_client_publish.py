@@ -48,6 +48,14 @@ def test_every_option_reaches_the_consumer(server):
     server.settles("s", acked=1, delayed=1)
 
 
+def test_a_lone_receipt_is_not_taken_for_a_list_of_letters(server):
+    client = Client(server.start().url)
+    client.subscribe("s", "t")
+    for call in (lambda: client.pull("s", ack="receipt"), lambda: client.ack("s", "receipt")):
+        with pytest.raises(TypeError, match="list of receipts"):
+            call()
+
+
 def test_a_batch_keeps_its_order_and_a_repeated_key_gets_the_first_id(server):
     client = Client(server.start(SUBSCRIPTION).url)
     first = client.publish("t", 0, idempotency_key="once")

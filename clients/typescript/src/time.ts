@@ -8,7 +8,12 @@ export type Duration = number | string;
 /** A moment: a date, RFC 3339 text, or a duration that means so long ago. */
 export type Time = Date | Duration;
 
-const UNIT_MS: Record<string, number> = { ms: 1, s: 1000, m: 60_000, h: 3_600_000, d: 86_400_000 };
+/** By the first letters of a unit's name, of which the longer must come first. */
+const UNIT_MS: Record<string, number> = {
+  ...{ n: 1e-6, u: 1e-3, µ: 1e-3, ms: 1, mil: 1 },
+  ...{ y: 31_557_600_000, mo: 2_630_016_000, w: 604_800_000, d: 86_400_000, h: 3_600_000, m: 60_000, s: 1000 },
+};
+const TERM = new RegExp(`([\\d.]+)(${Object.keys(UNIT_MS).join("|")})`, "g");
 
 export function durationText(duration: Duration | undefined): string | undefined {
   return typeof duration === "number" ? `${Math.round(duration)}ms` : duration;
@@ -18,9 +23,9 @@ export function timeText(time: Time): string | undefined {
   return time instanceof Date ? time.toISOString() : durationText(time);
 }
 
-/** Reads a duration from a status, such as "90s". */
+/** Reads a duration from a status, which spells it as its author did: "1m 30s", or "90 seconds". */
 export function durationMs(text: string): number {
-  const parts = [...text.matchAll(/([\d.]+)(ms|[smhd])/g)];
+  const parts = [...text.replace(/\s/g, "").matchAll(TERM)];
   return parts.reduce((sum, [, count, unit = ""]) => sum + Number(count) * (UNIT_MS[unit] ?? 0), 0);
 }
 

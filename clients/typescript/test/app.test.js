@@ -93,6 +93,17 @@ test("Unavailable spends no attempt, and RetryLater replaces the backoff", async
   assert.deepEqual(attempts, [1, 1, 1, 2]);
 });
 
+test("the lease is the timeout, however that is spelt", async (t) => {
+  const server = await Server.started(t);
+  await new Client(server.url).publish("t", 1);
+  for (const [at, timeout] of ["90 Seconds", "1min 30sec", "90000millis", "90000000us"].entries()) {
+    const relay = await startRelay(t, server);
+    const app = newApp(relay.url);
+    await app.handler("t", { name: `s${at}`, timeout }, () => app.stop()).serve();
+    assert.ok(relay.count('"lease":"90000ms"') > 0, timeout);
+  }
+});
+
 test("a lease lasts as long as its handler", async (t) => {
   const server = await Server.started(t);
   const relay = await startRelay(t, server);

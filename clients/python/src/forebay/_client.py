@@ -8,14 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 from ._endpoints import Endpoints
 from ._errors import ForebayError
 from ._events import Event, NewEvent, from_wire, to_wire
 from ._http import Transport
-from ._operations import given, subscription_path
-from ._time import Duration, backoff, duration_text
+from ._operations import given, subscription_path, topic_path
+from ._time import Duration, backoff, duration_text, optional_duration_text
 
 DEFAULT_URL = "http://127.0.0.1:4710"
 RECEIPTS_MAX = 10_000
@@ -109,7 +108,7 @@ class Client(Endpoints):
         deadline, waits, maybe_stored = time.monotonic() + self._retry_for, backoff(), False
         while True:
             try:
-                answer = self._transport.request("POST", f"/v1/topics/{quote(topic, '')}/batch", {"events": entries})
+                answer = self._transport.request("POST", f"{topic_path(topic)}/batch", {"events": entries})
                 return list(answer["ids"])
             except ForebayError as error:
                 maybe_stored = error.outcome_unknown = maybe_stored or error.outcome_unknown
@@ -140,7 +139,8 @@ class Client(Endpoints):
         ack: Sequence[str] = (),
     ) -> list[Event]:
         """Acknowledges the receipts in `ack`, then leases events, waiting up to `wait` seconds for a first one."""
-        options = given(max=max, wait=duration_text(wait), lease=_text(lease), ack=list(ack), encoding="base64")
+        lease = optional_duration_text(lease)
+        options = given(max=max, wait=duration_text(wait), lease=lease, ack=_listed(ack), encoding="base64")
         answer = self._transport.request("POST", f"{subscription_path(subscription)}/pull", options, wait)
         return [from_wire(event) for event in answer["events"]]
 
@@ -158,22 +158,22 @@ class Client(Endpoints):
         unavailable: bool = False,
     ) -> Settled:
         """Fails events. `delay` replaces the backoff; `unavailable` blames the consumer and not the event."""
-        return self._settle(subscription, "nack", receipts, reason=reason, delay=_text(delay), unavailable=unavailable)
+        delay = optional_duration_text(delay)
+        return self._settle(subscription, "nack", receipts, reason=reason, delay=delay, unavailable=unavailable)
 
     def extend(self, subscription: str, receipts: Sequence[str], lease: Duration | None = None) -> Settled:
         """Starts the events' leases afresh."""
-        return self._settle(subscription, "extend", receipts, lease=_text(lease))
+        return self._settle(subscription, "extend", receipts, lease=optional_duration_text(lease))
 
     def release(self, subscription: str, receipts: Sequence[str]) -> Settled:
         """Gives events back untried: they keep their places and spend no attempt."""
         return self._settle(subscription, "release", receipts)
 
     def _settle(self, subscription: str, action: str, receipts: Sequence[str], **options: object) -> Settled:
-        if isinstance(receipts, str):
-            raise TypeError("receipts must be a list of receipts, not one")
+        receipts = _listed(receipts)
         accepted = stale = 0
         for start in range(0, len(receipts), RECEIPTS_MAX):
-            body = given(receipts=list(receipts[start : start + RECEIPTS_MAX]), **options)
+            body = given(receipts=receipts[start : start + RECEIPTS_MAX], **options)
             answer = self._transport.request("POST", f"{subscription_path(subscription)}/{action}", body)
             accepted, stale = accepted + answer["accepted"], stale + answer["stale"]
         return Settled(accepted, stale)
@@ -192,11 +192,13 @@ def _setting(value: object) -> object:
 
 def _token_of_environment() -> str:
     file = os.environ.get("FOREBAY_TOKEN_FILE")
-    return os.environ.get("FOREBAY_TOKEN") or (Path(file).read_text() if file else "")
+    return os.environ.get("FOREBAY_TOKEN") or (Path(file).read_text("utf-8-sig") if file else "")
 
 
-def _text(duration: Duration | None) -> str | None:
-    return None if duration is None else duration_text(duration)
+def _listed(receipts: Sequence[str]) -> list[str]:
+    if isinstance(receipts, str):
+        raise TypeError("receipts must be a list of receipts, not one")
+    return list(receipts)
 
 
 def _log_warnings(status: Mapping[str, Any]) -> None:

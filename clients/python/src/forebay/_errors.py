@@ -1,6 +1,10 @@
 """What the client raises, and what a handler may raise."""
 
-from ._time import Duration
+from typing import TypeVar
+
+from ._time import Duration, optional_duration_text
+
+Delay = TypeVar("Delay", bound=Duration | None)
 
 
 class ForebayError(Exception):
@@ -36,7 +40,7 @@ class RetryLater(Exception):
 
     def __init__(self, delay: Duration, reason: str = "the handler asked for a retry") -> None:
         super().__init__(reason)
-        self.delay = delay
+        self.delay = _checked(delay)
 
 
 class Unavailable(Exception):
@@ -44,4 +48,10 @@ class Unavailable(Exception):
 
     def __init__(self, reason: str = "the handler is unavailable", delay: Duration | None = None) -> None:
         super().__init__(reason)
-        self.delay = delay
+        self.delay = _checked(delay)
+
+
+def _checked(delay: Delay) -> Delay:
+    """A wrong one must raise in the handler, and not in the thread that reports every event's outcome."""
+    optional_duration_text(delay)
+    return delay

@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from ._time import Duration, duration_text
+from ._time import Duration, optional_duration_text
 
 
 def to_json(value: object) -> str:
@@ -40,7 +40,7 @@ def to_wire(event: NewEvent) -> dict[str, object]:
     options = {
         "key": event.key,
         "idempotency_key": event.idempotency_key,
-        "delay": None if event.delay is None else duration_text(event.delay),
+        "delay": optional_duration_text(event.delay),
         "content_type": event.content_type,
         "attributes": dict(event.attributes) if event.attributes else None,
     }

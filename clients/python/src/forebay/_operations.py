@@ -46,11 +46,11 @@ class Operations:
 
     def search(self, topic: str, **search: Unpack[Search]) -> Iterator[Json]:
         """The topic's matching events, oldest first, each with its exact bytes as `body`. Nothing is consumed."""
-        return map(_with_body, self._pages(f"{_topic(topic)}/events", "events", {**search, "encoding": "base64"}))
+        return map(_with_body, self._pages(f"{topic_path(topic)}/events", "events", {**search, "encoding": "base64"}))
 
     def trace(self, topic: str, event_id: str) -> Json:
         """One event, and where it stands and what it went through in each subscription."""
-        return _with_body(self._get(f"{_topic(topic)}/events/{quote(event_id, '')}", {"encoding": "base64"}))
+        return _with_body(self._get(f"{topic_path(topic)}/events/{quote(event_id, '')}", {"encoding": "base64"}))
 
     def attempts(
         self,
@@ -156,12 +156,12 @@ def subscription_path(subscription: str) -> str:
     return f"/v1/subscriptions/{quote(subscription, '')}"
 
 
+def topic_path(topic: str) -> str:
+    return f"/v1/topics/{quote(topic, '')}"
+
+
 def given(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _topic(topic: str) -> str:
-    return f"/v1/topics/{quote(topic, '')}"
 
 
 def _letters(subscription: str) -> str:

@@ -11,7 +11,18 @@ Duration = float | timedelta | str
 Time = datetime | Duration
 """A moment: a datetime, RFC 3339 text, or a duration that means so long ago."""
 
-_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+# By the first letters of a unit's name, of which the longer must come first.
+_BELOW_A_SECOND = {"n": 1e-9, "u": 1e-6, "µ": 1e-6, "ms": 1e-3, "mil": 1e-3}
+_UNIT_SECONDS = _BELOW_A_SECOND | {
+    "y": 31_557_600,
+    "mo": 2_630_016,
+    "w": 604_800,
+    "d": 86_400,
+    "h": 3600,
+    "m": 60,
+    "s": 1,
+}
+_TERM = re.compile(rf"([\d.]+)({'|'.join(_UNIT_SECONDS)})")
 
 
 def duration_text(duration: Duration) -> str:
@@ -19,6 +30,10 @@ def duration_text(duration: Duration) -> str:
         return duration
     seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
     return f"{round(seconds * 1000)}ms"
+
+
+def optional_duration_text(duration: Duration | None) -> str | None:
+    return None if duration is None else duration_text(duration)
 
 
 def time_text(time: Time) -> str:
@@ -30,8 +45,8 @@ def time_text(time: Time) -> str:
 
 
 def duration_seconds(text: str) -> float:
-    """Reads a duration from a status, such as "1m 30s"."""
-    return sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(r"([\d.]+)(ms|[smhd])", text))
+    """Reads a duration from a status, which spells it as its author did: "1m 30s", or "90 seconds"."""
+    return sum(float(count) * _UNIT_SECONDS[unit] for count, unit in _TERM.findall("".join(text.split())))
 
 
 def backoff() -> Iterator[float]:
