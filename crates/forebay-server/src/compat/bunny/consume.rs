@@ -104,10 +104,7 @@ impl Consumers {
         (event.content_type, event.attributes) = (content_type, attributes);
         let written = written();
         tokio::spawn(async move {
-            let (action, body) = match written.await {
-                true => ("ack", json!({"receipts": [receipt]})),
-                false => ("nack", json!({"receipts": [receipt], "delay": "0s", "reason": "the client went away"})),
-            };
+            let (action, body) = (if written.await { "ack" } else { "release" }, json!({"receipts": [receipt]}));
             if let Err(error) = owner.call(Method::POST, &format!("{path}/{action}"), &body).await {
                 tracing::warn!("a consumed message will be offered again: {error}");
             }
