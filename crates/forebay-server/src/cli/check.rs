@@ -29,7 +29,7 @@ pub struct CheckArgs {
 }
 
 pub async fn cmd_check(args: CheckArgs) -> CommandResult {
-    let loaded = args.files.load_with(&args.store)?;
+    let loaded = args.files.load(&args.store)?;
     loaded.check_exposure()?;
     Policy::new(&loaded).and(load_tls(&loaded.server)).map_err(CommandError::usage)?;
     let resolution = Resolution::of(&loaded.engine).map_err(CommandError::usage)?;

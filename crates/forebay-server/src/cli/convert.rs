@@ -16,7 +16,7 @@ pub struct ConvertArgs {
 }
 
 pub async fn cmd_convert(args: ConvertArgs) -> CommandResult {
-    let mut draft = args.files.draft(&process_environment)?;
+    let mut draft = args.files.draft()?;
     if draft.files.is_empty() {
         return Err(CommandError::usage("there is nothing to convert").hint("name a file, as in --protean domain.toml"));
     }
@@ -26,7 +26,7 @@ pub async fn cmd_convert(args: ConvertArgs) -> CommandResult {
     let loaded = draft.clone().load(&process_environment)?;
     let mut root = draft.root;
     let mut notes = loaded.notes.clone();
-    withhold_secrets(&mut root, &[], &mut notes);
+    root.iter_mut().for_each(|(section, tables)| withhold_secrets(tables, &[section], &mut notes));
 
     let mut blocks = vec![notes.iter().flat_map(|note| note.lines()).map(|line| format!("# {line}\n")).collect()];
     for section in SECTIONS.into_iter().filter_map(|name| root.remove_entry(name)) {
@@ -41,24 +41,29 @@ pub async fn cmd_convert(args: ConvertArgs) -> CommandResult {
 }
 
 /// Puts a variable in the place of each secret that is written out, and says so in `notes`.
-fn withhold_secrets(table: &mut Table, path: &[&str], notes: &mut Vec<String>) {
-    for (key, value) in table {
-        let path = [path, &[key]].concat();
-        if let Value::Object(inner) = value {
-            withhold_secrets(inner, &path, notes);
-        } else if reveals_secret(&path, value) {
+fn withhold_secrets(value: &mut Value, path: &[&str], notes: &mut Vec<String>) {
+    match value {
+        Value::Object(table) => {
+            table.iter_mut().for_each(|(key, inner)| withhold_secrets(inner, &[path, &[key]].concat(), notes));
+        }
+        Value::Array(items) if items.len() == 1 => withhold_secrets(&mut items[0], path, notes),
+        // A variable cannot hold a list.
+        Value::Array(items) => {
+            for (index, item) in items.iter_mut().enumerate() {
+                withhold_secrets(item, &[path, &[(index + 1).to_string().as_str()]].concat(), notes);
+            }
+        }
+        _ if reveals_secret(path, value) => {
             let name = format!("FOREBAY_{}", path.join("_").to_ascii_uppercase());
             let name = name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
             notes.push(format!("{} holds a secret, which is not printed: set {name} to its value", path.join(".")));
             *value = format!("${{{name}}}").into();
         }
+        _ => {}
     }
 }
 
 fn reveals_secret(path: &[&str], value: &Value) -> bool {
-    if let Value::Array(items) = value {
-        return items.iter().any(|item| reveals_secret(path, item));
-    }
     let text = value.as_str().map_or_else(|| value.to_string(), String::from);
     // A variable or a file reveals nothing, but its default does.
     let visible =
@@ -68,9 +73,11 @@ fn reveals_secret(path: &[&str], value: &Value) -> bool {
         ["backends", _, "url"] | ["server", "store" | "proxy"] | [_, _, "target"] => {
             secret_parts(&visible).any(is_written_out)
         }
-        ["tokens", _, "secret"] | ["sources", _, "secrets"] | [_, _, "signing_secret"] | [_, _, "headers", _] => {
-            is_written_out(&visible)
-        }
+        [_, _, "signing_secret", _, "until"] => false,
+        ["tokens", _, "secret"]
+        | ["sources", _, "secrets", ..]
+        | [_, _, "signing_secret", ..]
+        | [_, _, "headers", _] => is_written_out(&visible),
         ["backends", _, option @ ..] => {
             let option = option.join(".");
             ["password", "secret", "key.pem", "config"].iter().any(|word| option.contains(word))

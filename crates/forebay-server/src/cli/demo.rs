@@ -12,7 +12,7 @@ use super::output::print;
 use super::server::{Server, Signals};
 use super::telemetry::Telemetry;
 use super::{CommandError, CommandResult};
-use crate::config::{ConfigFiles, parse_listen};
+use crate::config::{ConfigFiles, parse_listen, process_environment};
 
 /// Short spans, so that trends show within seconds. The subscriptions are not in it, so that they can be changed.
 const CONFIG: &str = "[server]\nrate_window = \"15s\"\n\n[topics.orders]\nretention = \"90s\"\n";
@@ -44,7 +44,7 @@ pub async fn cmd_demo(args: DemoArgs) -> CommandResult {
     let mut files = ConfigFiles::default();
     files.config = Some(file);
     let load = || {
-        let mut loaded = files.load()?;
+        let mut loaded = files.draft()?.load(&process_environment)?;
         (loaded.server.listen, loaded.server.data_dir) = (args.listen, folder.path().join("data"));
         Ok(loaded)
     };

@@ -31,7 +31,7 @@ pub struct DiffArgs {
 
 pub async fn cmd_diff(mut args: DiffArgs) -> CommandResult {
     args.files.config = args.file.or(args.files.config);
-    let draft = args.files.draft(&process_environment)?;
+    let draft = args.files.draft()?;
     if draft.files.is_empty() {
         return Err(
             CommandError::usage("there is no forebay.toml here").hint("name a file, as in forebay diff new.toml")

@@ -17,7 +17,8 @@ const AGAIN: &str = "run the same command again, and it goes on where it was";
 pub struct MigrateArgs {
     /// The database: a PostgreSQL URL, or the name of a back end in the file
     #[arg(long, env = "FOREBAY_STORE", hide_env_values = true, value_name = "URL")]
-    to: StoreArg,
+    #[arg(required = std::env::var_os("FOREBAY_STORE_FILE").is_none())]
+    to: Option<StoreArg>,
     /// The embedded store's folder [default: the file's data_dir, or forebay-data]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
@@ -26,7 +27,7 @@ pub struct MigrateArgs {
 }
 
 pub async fn cmd_migrate(args: MigrateArgs) -> CommandResult {
-    let loaded = args.files.load_with(&args.to)?;
+    let loaded = args.files.load(&args.to.unwrap_or_default())?;
     let mut options = Options::new(args.data_dir.unwrap_or(loaded.server.data_dir));
     options.config = loaded.engine;
     let stays = |name: &&String| {

@@ -31,7 +31,7 @@ pub struct ServeArgs {
 impl ServeArgs {
     /// The files, with the flags on top.
     fn load(&self) -> Result<Loaded, ConfigError> {
-        let mut loaded = self.files.load_with(&self.store)?;
+        let mut loaded = self.files.load(&self.store)?;
         loaded.server.listen = self.listen.unwrap_or(loaded.server.listen);
         if let Some(data_dir) = &self.data_dir {
             loaded.server.data_dir.clone_from(data_dir);

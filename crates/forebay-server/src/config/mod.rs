@@ -85,22 +85,18 @@ pub struct Loaded {
 }
 
 impl ConfigFiles {
-    /// Reads and checks the files, with the process's environment.
-    pub fn load(&self) -> Result<Loaded, ConfigError> {
-        self.draft(&process_environment)?.load(&process_environment)
-    }
-
-    /// As [`Self::load`], with the flag's store in place of the file's.
-    pub fn load_with(&self, store: &StoreArg) -> Result<Loaded, ConfigError> {
-        let draft = Draft {
-            store: store.read().map_err(|why| Location::default().problem(why))?,
-            ..self.draft(&process_environment)?
-        };
-        draft.load(&process_environment)
+    /// Reads and checks the files, with the flag's store in place of the file's.
+    pub fn load(&self, store: &StoreArg) -> Result<Loaded, ConfigError> {
+        self.draft_with(store.read().map_err(|why| Location::default().problem(why))?)?.load(&process_environment)
     }
 
     /// The tables of every file, with their variables not yet substituted.
-    pub fn draft(&self, environment: Environment) -> Result<Draft, ConfigError> {
+    pub fn draft(&self) -> Result<Draft, ConfigError> {
+        self.draft_with(None)
+    }
+
+    fn draft_with(&self, store: Option<Secret>) -> Result<Draft, ConfigError> {
+        let environment = &process_environment;
         // A link that leads nowhere is a file that cannot be read, not the absence of one.
         if Path::new(DEFAULT_FILE).symlink_metadata().is_ok() {
             self.default_file.get_or_init(|| Path::new(DEFAULT_FILE));
@@ -109,6 +105,8 @@ impl ConfigFiles {
             Some(path) => Draft::from(Document::read_toml(path)?),
             None => Draft::default(),
         };
+        // Translating Protean's file checks the draft, which may hold options for this store.
+        draft.store = store;
         if let Some(path) = &self.protean {
             protean::translate(path, environment, &mut draft)?;
         }

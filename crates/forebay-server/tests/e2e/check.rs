@@ -172,6 +172,34 @@ headers = { Authorization = "Bearer ${FROM_OUTSIDE}", X-Key = "hunter2" }
 }
 
 #[test]
+fn convert_gives_each_secret_of_a_list_a_variable_of_its_own() {
+    let text = r#"
+[sources.x]
+topic = "t"
+verify = "github"
+secrets = ["hunter2", "${KEPT}"]
+[subscriptions.s]
+topics = "t"
+target = "http://host/"
+signing_secret = [
+  "whsec_hunter2hunter2hunter2hunter2hunt",
+  { secret = "whsec_hunter2hunter2hunter2hunter2hunT", until = "2100-01-01T00:00:00Z" },
+]
+"#;
+    let converted = config(text).variable("KEPT", "other").run("convert").ok();
+    assert!(!converted.contains("hunter2"), "{converted}");
+    for kept in [
+        "${FOREBAY_SOURCES_X_SECRETS_1}",
+        "${KEPT}",
+        "${FOREBAY_SUBSCRIPTIONS_S_SIGNING_SECRET_1}",
+        "${FOREBAY_SUBSCRIPTIONS_S_SIGNING_SECRET_2_SECRET}",
+        "2100-01-01T00:00:00Z",
+    ] {
+        assert_line(&converted, &[kept]);
+    }
+}
+
+#[test]
 fn check_warns_of_settings_that_defeat_each_other_and_says_what_outage_each_rides_out() {
     let text = "[topics.t]\nretention = \"30d\"\n[defaults.subscription]\nretry_delay = \"1h\"\n";
     let folder =

@@ -128,6 +128,9 @@ fn a_copy_that_cannot_be_made_is_refused_with_the_reason() {
         let ran = server.cli(&[&["migrate"], args].concat());
         assert!(ran.code == code && ran.stderr.contains(why) && !ran.stderr.contains("hunter2"), "{ran:?}");
     }
+    server.write("store-url", &store.url);
+    let ran = run(server.command(&["migrate"]).env("FOREBAY_STORE_FILE", "store-url"), b"");
+    assert!(ran.stderr.contains("the topic t has had events"), "{ran:?}");
     other.launch();
     assert_eq!(other.get("/readyz").send().status, 200);
 }

@@ -88,6 +88,13 @@ fn topics_are_the_applications_streams_and_are_capped_only_if_every_handler_asks
 }
 
 #[test]
+fn the_file_may_hold_options_for_the_store_that_a_flag_names() {
+    let folder = Folder::with(&[("domain.toml", ""), ("forebay.toml", "[backends.store]\nschema = \"shop\"")]);
+    let shown = folder.run(&format!("{CHECK} --store postgres://me@127.0.0.1:1/shop")).ok();
+    assert_line(&shown, &["schema", "own, forebay.toml:2"]);
+}
+
+#[test]
 fn an_overlay_applies_only_when_it_is_selected() {
     let prod = shop().variable("PROTEAN_ENV", "prod");
     assert_line(
