@@ -93,6 +93,14 @@ need_release_binary() {
     FOREBAY_BIN=$(realpath "$TARGET/release/forebay")
 }
 
+# Sets FOREBAY_BIN, unless the caller has. It builds as scripts/test does, so that no dependency is built twice.
+need_debug_binary() {
+    [[ -z ${FOREBAY_BIN:-} ]] || return 0
+    need_rust
+    cargo test --workspace --locked --manifest-path "$ROOT/Cargo.toml" --no-run --test e2e
+    FOREBAY_BIN=$(realpath "$TARGET/debug/forebay")
+}
+
 need_python() {
     local requirements=$ROOT/tests/python/requirements.txt
     cmp -s "$requirements" "$VENV/requirements.txt" && return

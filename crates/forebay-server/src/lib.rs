@@ -2,8 +2,8 @@
 //! decides. Nothing here is a stable Rust API.
 
 pub mod cli;
-pub mod client;
-pub mod compat;
+mod client;
+mod compat;
 pub mod config;
-pub mod console;
+mod console;
 pub mod http;

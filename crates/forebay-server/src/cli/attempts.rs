@@ -7,10 +7,9 @@ use super::CommandResult;
 use super::connection::{ConnectionArgs, name};
 use super::history_args::{PageArgs, PeriodArgs, more, with_query};
 use super::output::{Format, paragraphs, table};
-use super::text::{or_dash, shortened, span};
+use super::text::{KEY_CHARACTERS_MAX, or_dash, shortened, span};
 use crate::client::subscription_path;
 
-const KEY_CHARACTERS_MAX: usize = 24;
 const ANSWER_CHARACTERS_MAX: usize = 80;
 
 #[derive(Debug, clap::Args)]

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
 use forebay::{Config, SettingError, Table};
-use forebay_core::diagnosis::words::count;
 use forebay_core::settings::conflicts::{Named, history_cap};
 use forebay_core::settings::key::Key;
 use forebay_core::settings::{
@@ -13,6 +12,7 @@ use forebay_core::settings::{
 use serde_json::{Value, json};
 
 use super::server::load_tls;
+use super::text::{count, counted};
 use super::{CommandError, CommandResult};
 use crate::config::{ConfigFiles, Loaded, SCOPE_KEYS, SERVER_KEYS, StoreArg, TOKEN_KEYS};
 use crate::http::Policy;
@@ -154,12 +154,12 @@ impl Resolution {
             return "There is no forebay.toml here, so these are the defaults.".into();
         }
         let files: Vec<_> = loaded.files.iter().map(|file| file.display().to_string()).collect();
-        let count = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
         let counts = [
-            count(self.topics.len(), "topic"),
-            count(self.subscriptions.len(), "subscription"),
-            count(loaded.warnings.len(), "warning"),
+            (self.topics.len(), "topic"),
+            (self.subscriptions.len(), "subscription"),
+            (loaded.warnings.len(), "warning"),
         ];
+        let counts = counts.map(|(number, noun)| counted(number as u64, noun));
         format!("{}: valid, with {}.", files.join(" and "), counts.join(", "))
     }
 }
@@ -191,9 +191,11 @@ fn plain(value: &Value) -> String {
 fn plain_rows<'a>(loaded: &Loaded, path: &[&str], keys: impl Iterator<Item = &'a str>, shown: &Table) -> Vec<Row> {
     let source = |key: &str| {
         // A back end's dotted option may have been written as nested keys.
-        let nested = || loaded.places.get(&[path, &key.split('.').collect::<Vec<_>>()].concat());
-        let place = loaded.places.get(&[path, &[key]].concat()).or_else(nested);
-        place.and_then(|place| place.file_and_line()).map_or(Origin::BuiltIn.to_string(), |at| format!("own, {at}"))
+        let nested = || loaded.locations.get(&[path, &key.split('.').collect::<Vec<_>>()].concat());
+        let location = loaded.locations.get(&[path, &[key]].concat()).or_else(nested);
+        location
+            .and_then(|location| location.file_and_line())
+            .map_or(Origin::BuiltIn.to_string(), |at| format!("own, {at}"))
     };
     keys.map(|key| row(key, shown, source(key))).collect()
 }
@@ -201,14 +203,16 @@ fn plain_rows<'a>(loaded: &Loaded, path: &[&str], keys: impl Iterator<Item = &'a
 fn resolved_rows<S>(loaded: &Loaded, noun: &str, name: &str, keys: &[Key<S>], resolved: &Resolved<S>) -> Vec<Row> {
     let source = |key: &str| {
         let origin = resolved.origins.get(key).unwrap_or(&Origin::BuiltIn);
-        let place = match origin {
-            Origin::Own => loaded.places.get(&[&format!("{noun}s"), name, key]),
-            Origin::Preset => loaded.places.get(&["presets", name, key]),
-            Origin::Profile(profile) => loaded.places.get(&["profiles", profile, key]),
-            Origin::Defaults => loaded.places.get(&["defaults", noun, key]),
+        let location = match origin {
+            Origin::Own => loaded.locations.get(&[&format!("{noun}s"), name, key]),
+            Origin::Preset => loaded.locations.get(&["presets", name, key]),
+            Origin::Profile(profile) => loaded.locations.get(&["profiles", profile, key]),
+            Origin::Defaults => loaded.locations.get(&["defaults", noun, key]),
             _ => None,
         };
-        place.and_then(|place| place.file_and_line()).map_or(origin.to_string(), |at| format!("{origin}, {at}"))
+        location
+            .and_then(|location| location.file_and_line())
+            .map_or(origin.to_string(), |at| format!("{origin}, {at}"))
     };
     names(keys).map(|key| row(key, &resolved.shown, source(key))).collect()
 }

@@ -11,7 +11,7 @@ use super::{CommandError, CommandResult};
 use crate::config::{ConfigError, ConfigFiles, process_environment};
 use crate::http::{DiffAnswer, DiffRequest};
 
-const VALUE_CHARS_MAX: usize = 200;
+const VALUE_CHARACTERS_MAX: usize = 200;
 
 #[derive(Debug, clap::Args)]
 pub struct DiffArgs {
@@ -37,13 +37,13 @@ pub async fn cmd_diff(mut args: DiffArgs) -> CommandResult {
             CommandError::usage("there is no forebay.toml here").hint("name a file, as in forebay diff new.toml")
         );
     }
-    let (config, places) = draft.into_request(&process_environment)?;
+    let (config, locations) = draft.into_request(&process_environment)?;
     let reply = args.connection.client()?.call(Method::POST, "/v1/diff", &DiffRequest { config }).await?;
     let answer: DiffAnswer = reply.json()?;
     if answer.refusals.is_empty() || args.format.json {
         args.format.print(&reply, |answer: DiffAnswer| render(&answer))?;
     }
-    let refusals = answer.refusals.iter().map(|refusal| places.problem(&refusal.path, harmless(&refusal.message)));
+    let refusals = answer.refusals.iter().map(|refusal| locations.problem(&refusal.path, harmless(&refusal.message)));
     ConfigError::check(refusals.collect())
         .map_err(|error| CommandError::from(error).hint("a reload would be refused"))?;
     if args.strict && warnings(&answer) > 0 { Err(CommandError::silent()) } else { Ok(()) }
@@ -84,5 +84,5 @@ fn lines(lines: impl Iterator<Item = String>) -> String {
 }
 
 fn shown(value: &Value) -> String {
-    if value.is_null() { "none".into() } else { shortened(&value.to_string(), VALUE_CHARS_MAX) }
+    if value.is_null() { "none".into() } else { shortened(&value.to_string(), VALUE_CHARACTERS_MAX) }
 }

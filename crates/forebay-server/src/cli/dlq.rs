@@ -9,15 +9,16 @@ use http::Method;
 use serde_json::{Map, Value, json};
 
 use super::connection::{ConnectionArgs, name};
+use super::history_args::{PageArgs, with_query};
 use super::output::{Format, paragraphs, table};
-use super::repair::{self, PaceArgs, Repaired, Words, with_spinner};
-use super::selection_args::{ActionArgs, LetterSelection, fields, query};
+use super::progress::with_spinner;
+use super::repair::{self, PaceArgs, Repaired, Words};
+use super::selection_args::{ActionArgs, LetterSelection, query, request_fields};
 use super::shown_event::{Page, ShownEvent};
-use super::text::{count, counted, harmless, or_dash, shortened, time};
+use super::text::{KEY_CHARACTERS_MAX, count, counted, harmless, or_dash, shortened, time};
 use super::{CommandError, CommandResult};
 use crate::client::{Client, encoded, subscription_path};
 
-const KEY_CHARACTERS_MAX: usize = 24;
 const ERROR_CHARACTERS_MAX: usize = 60;
 const GROUP_ERROR_CHARACTERS_MAX: usize = 100;
 /// As base64 this fits the server's limit on a request.
@@ -38,14 +39,9 @@ enum Action {
     /// List a subscription's dead letters
     List {
         #[command(flatten)]
-        queue: Queue,
-        /// The most to list
-        #[arg(long, value_name = "N", default_value_t = 100)]
-        #[arg(value_parser = clap::value_parser!(u32).range(1..=forebay::LIST_MAX as i64))]
-        limit: u32,
-        /// Go on from where an earlier list ended
-        #[arg(long, value_name = "NEXT")]
-        after: Option<String>,
+        letters: Letters,
+        #[command(flatten)]
+        page: PageArgs,
         /// Only the event with this id; may be repeated
         #[arg(long = "id", value_name = "ID")]
         ids: Vec<String>,
@@ -57,7 +53,7 @@ enum Action {
     /// Count dead letters by cause, status and error
     Summary {
         #[command(flatten)]
-        queue: Queue,
+        letters: Letters,
         #[command(flatten)]
         format: Format,
         #[command(flatten)]
@@ -66,7 +62,7 @@ enum Action {
     /// Show one dead letter, with its error and its whole body
     Show {
         #[command(flatten)]
-        queue: Queue,
+        letters: Letters,
         /// The event's id; by default, the first in the list
         #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
         id: Option<String>,
@@ -93,13 +89,13 @@ enum Action {
 }
 
 #[derive(Debug, clap::Args)]
-struct Queue {
+struct Letters {
     /// The subscription
     #[arg(value_parser = name)]
     subscription: String,
 }
 
-impl Queue {
+impl Letters {
     fn path(&self) -> String {
         format!("{}/dead-letters", subscription_path(&self.subscription))
     }
@@ -112,7 +108,7 @@ impl Queue {
 #[derive(Debug, clap::Args)]
 struct Chosen {
     #[command(flatten)]
-    queue: Queue,
+    letters: Letters,
     /// The events' ids; by default, all that the other flags select
     #[arg(value_name = "ID")]
     ids: Vec<String>,
@@ -158,60 +154,62 @@ fn read_body(path: &Path) -> CommandResult<Vec<u8>> {
 pub async fn cmd_dlq(args: DlqArgs) -> CommandResult {
     let client = args.connection.client()?;
     match args.action {
-        Action::List { queue, limit, after, ids, format, selection } => {
-            let after = after.map(|after| format!("&after={}", encoded(&after))).unwrap_or_default();
+        Action::List { letters, page, ids, format, selection } => {
             let selection = query(&selection, &ids);
-            let path = format!("{}?limit={limit}{after}{selection}", queue.path());
+            let path = with_query(&letters.path(), page.parameters()) + &selection;
             let reply = with_spinner("searching", client.get(&path)).await?;
-            format.print(&reply, |page| list(&queue, page, !selection.is_empty()))
+            format.print(&reply, |page| list(&letters, page, !selection.is_empty()))
         }
-        Action::Summary { queue, format, selection } => {
+        Action::Summary { letters, format, selection } => {
             let selection = query(&selection, &[]);
-            let path = format!("{}/summary?{}", queue.path(), selection.trim_start_matches('&'));
+            let path = format!("{}/summary?{}", letters.path(), selection.trim_start_matches('&'));
             let reply = with_spinner("counting", client.get(&path)).await?;
-            format.print(&reply, |groups| summary(&queue, groups, !selection.is_empty()))
+            format.print(&reply, |groups| summary(&letters, groups, !selection.is_empty()))
         }
-        Action::Show { queue, id, format } => {
+        Action::Show { letters, id, format } => {
             let id = match id {
                 Some(id) => id,
-                None => first_id(&client, &queue).await?,
+                None => first_id(&client, &letters).await?,
             };
-            let reply = client.get(&format!("{}/{}", queue.path(), encoded(&id))).await?;
+            let reply = client.get(&format!("{}/{}", letters.path(), encoded(&id))).await?;
             format.print(&reply, |letter: ShownEvent| letter.in_full())
         }
-        Action::Redrive { pace, body, chosen: Chosen { queue, ids, action, selection } } => {
-            let mut request = fields(&selection, &ids);
+        Action::Redrive { pace, body, chosen: Chosen { letters, ids, action, selection } } => {
+            let mut request = request_fields(&selection, &ids);
             body.add_to(&mut request)?;
-            repair::start(&client, &queue.subscription, &REDRIVE, request, &action, &pace).await
+            repair::start(&client, &letters.subscription, &REDRIVE, request, &action, &pace).await
         }
         Action::Purge { yes, chosen } => purge(&client, chosen, yes).await,
     }
 }
 
-async fn first_id(client: &Client, queue: &Queue) -> CommandResult<String> {
-    let mut page: Page = client.get(&format!("{}?limit=1", queue.path())).await?.json()?;
-    page.events.pop().map(|letter| letter.id).ok_or_else(|| CommandError::failed(queue.none(false)))
+async fn first_id(client: &Client, letters: &Letters) -> CommandResult<String> {
+    let mut page: Page = client.get(&format!("{}?limit=1", letters.path())).await?.json()?;
+    page.events.pop().map(|letter| letter.id).ok_or_else(|| CommandError::failed(letters.none(false)))
 }
 
-async fn purge(client: &Client, Chosen { queue, ids, action, selection }: Chosen, yes: bool) -> CommandResult {
-    let mut request = fields(&selection, &ids);
+async fn purge(client: &Client, Chosen { letters, ids, action, selection }: Chosen, yes: bool) -> CommandResult {
+    let mut request = request_fields(&selection, &ids);
     let must_ask = request.is_empty() && !yes && !action.dry_run && io::stderr().is_terminal();
     action.add_to(&mut request);
     if must_ask {
         // Letters that die while the question is open are no part of the answer.
-        let status: SubscriptionStatus = client.get(&subscription_path(&queue.subscription)).await?.json()?;
+        let status: SubscriptionStatus = client.get(&subscription_path(&letters.subscription)).await?.json()?;
         let dry_run = json!({"until": status.as_of, "dry_run": true});
-        let counting = with_spinner("counting", client.call(Method::DELETE, &queue.path(), &dry_run)).await?;
+        let counting = with_spinner("counting", client.call(Method::DELETE, &letters.path(), &dry_run)).await?;
         let Repaired { selected, .. } = counting.json()?;
-        let question =
-            format!("Purge {} of {}? They cannot be brought back.", counted(selected, PURGE.noun), queue.subscription);
+        let question = format!(
+            "Purge {} of {}? They cannot be brought back.",
+            counted(selected, PURGE.noun),
+            letters.subscription
+        );
         if selected > 0 && !is_confirmed(&question)? {
             return Err(CommandError::failed("nothing was purged").hint("answer y, or give --yes"));
         }
         request.insert("until".into(), json!(status.as_of));
         request.insert("at_most".into(), action.at_most.map_or(selected, |at_most| at_most.min(selected)).into());
     }
-    let reply = with_spinner("purging", client.call(Method::DELETE, &queue.path(), &request)).await?;
+    let reply = with_spinner("purging", client.call(Method::DELETE, &letters.path(), &request)).await?;
     repair::report(&reply, &PURGE, &action)
 }
 
@@ -222,9 +220,9 @@ fn is_confirmed(question: &str) -> io::Result<bool> {
     Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
 }
 
-fn summary(queue: &Queue, summary: Summary, has_selection: bool) -> String {
+fn summary(letters: &Letters, summary: Summary, has_selection: bool) -> String {
     if summary.groups.is_empty() {
-        return queue.none(has_selection);
+        return letters.none(has_selection);
     }
     let rows = summary.groups.into_iter().map(|group| {
         [
@@ -237,16 +235,16 @@ fn summary(queue: &Queue, summary: Summary, has_selection: bool) -> String {
             shortened(&group.error, GROUP_ERROR_CHARACTERS_MAX),
         ]
     });
-    let (total, name) = (counted(summary.total, "dead letter"), &queue.subscription);
+    let (total, name) = (counted(summary.total, "dead letter"), &letters.subscription);
     paragraphs([
         table([">COUNT", "CAUSE", "STATUS", "FIRST", "LAST", "GROUP", "ERROR"], rows),
         format!("{total} in all. To resend one group: forebay dlq redrive {name} --group GROUP"),
     ])
 }
 
-fn list(queue: &Queue, page: Page, has_selection: bool) -> String {
+fn list(letters: &Letters, page: Page, has_selection: bool) -> String {
     if page.events.is_empty() {
-        return queue.none(has_selection);
+        return letters.none(has_selection);
     }
     let rows = page.events.into_iter().map(|letter| {
         let cause = letter.cause();
@@ -262,7 +260,7 @@ fn list(queue: &Queue, page: Page, has_selection: bool) -> String {
     });
     let more = page.next.map(|next| match has_selection {
         true => format!("More: the same command, with --after {next}"),
-        false => format!("More: forebay dlq list {} --after {next}", queue.subscription),
+        false => format!("More: forebay dlq list {} --after {next}", letters.subscription),
     });
     paragraphs([
         table(["ID", "TOPIC", "KEY", "FAILED", ">ATTEMPTS", "CAUSE", "ERROR"], rows),

@@ -23,7 +23,7 @@ type Group<'a> = (&'a ListedFinding, &'a [ListedFinding]);
 #[derive(Debug, clap::Args)]
 pub struct DoctorArgs {
     /// Also tell of what has cleared since this time, such as 2026-01-31T09:00:00Z, or since this long ago, such as 12h
-    #[arg(long, value_name = "TIME", value_parser = selection_args::time)]
+    #[arg(long, value_name = "TIME", value_parser = selection_args::time_text)]
     since: Option<String>,
     /// Print every finding in full: also symptoms, repeats, and those of subscriptions that are not monitored
     #[arg(long, conflicts_with = "json")]

@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use crate::config::ConfigError;
+
 pub type CommandResult<T = ()> = Result<T, CommandError>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,17 +70,17 @@ impl From<io::Error> for CommandError {
     }
 }
 
-impl From<anyhow::Error> for CommandError {
-    fn from(error: anyhow::Error) -> Self {
-        Self::failed(format_args!("{error:#}"))
-    }
-}
-
 impl From<forebay::Error> for CommandError {
     fn from(error: forebay::Error) -> Self {
         match error {
             forebay::Error::Settings(_) => Self::usage(error),
             _ => Self::failed(error),
         }
+    }
+}
+
+impl From<ConfigError> for CommandError {
+    fn from(error: ConfigError) -> Self {
+        Self::usage(error)
     }
 }

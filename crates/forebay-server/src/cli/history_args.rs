@@ -7,10 +7,10 @@ use crate::client::encoded;
 #[derive(Debug, clap::Args)]
 pub struct PeriodArgs {
     /// From this time, such as 2026-01-31T09:00:00Z, or from this long ago, such as 12h
-    #[arg(long, value_name = "TIME", value_parser = selection_args::time)]
+    #[arg(long, value_name = "TIME", value_parser = selection_args::time_text)]
     pub since: Option<String>,
     /// Up to this time, or to this long ago
-    #[arg(long, value_name = "TIME", value_parser = selection_args::time)]
+    #[arg(long, value_name = "TIME", value_parser = selection_args::time_text)]
     pub until: Option<String>,
 }
 

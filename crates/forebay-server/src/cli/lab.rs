@@ -9,7 +9,7 @@ use rustyline::error::ReadlineError;
 
 use super::connection::{ConnectionArgs, name};
 use super::output::{paragraphs, print};
-use super::text::harmless;
+use super::text::harmless_lines;
 use super::{CommandError, CommandResult};
 use crate::client::subscription_path;
 
@@ -68,10 +68,6 @@ fn named_or_file(scenario: &str) -> CommandResult<Source> {
     let source = Source::Toml(text);
     source.scenario().map_err(|error| in_file(&error))?;
     Ok(source)
-}
-
-fn harmless_lines(text: &str) -> String {
-    text.lines().map(harmless).collect::<Vec<_>>().join("\n")
 }
 
 fn transcript(report: &Report) -> String {

@@ -8,7 +8,7 @@ use super::{CommandError, CommandResult};
 use crate::compat::bunny;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum Format {
+enum LogFormat {
     /// For people
     Text,
     /// One object a line
@@ -21,7 +21,7 @@ enum Format {
 pub struct LogArgs {
     /// The form of the log, which goes to standard error [default: text]
     #[arg(long, env = "FOREBAY_LOG_FORMAT", value_name = "FORMAT", ignore_case = true)]
-    log_format: Option<Format>,
+    log_format: Option<LogFormat>,
     /// error, warn, info, debug or trace; or a list such as "info,forebay_backend=debug" [default: info]
     #[arg(long, env = "FOREBAY_LOG", value_name = "LEVEL", value_parser = parse_filter)]
     log_level: Option<String>,
@@ -38,24 +38,24 @@ fn parse_filter(text: &str) -> Result<String, String> {
 
 impl LogArgs {
     pub fn start(&self) -> CommandResult {
-        self.start_or("info", Format::Text)
+        self.start_or("info", LogFormat::Text)
     }
 
     /// Bunny's variables apply where Forebay's own flags and variables are silent.
     pub fn start_as_bunny(&self, log: bunny::Log) -> CommandResult {
-        self.start_or(&log.level, if log.pretty { Format::Text } else { Format::Pino })
+        self.start_or(&log.level, if log.pretty { LogFormat::Text } else { LogFormat::Pino })
     }
 
-    fn start_or(&self, level: &str, format: Format) -> CommandResult {
+    fn start_or(&self, level: &str, format: LogFormat) -> CommandResult {
         // Reporting a closed standard error on standard error would panic.
         let log = tracing_subscriber::fmt().with_writer(io::stderr).log_internal_errors(false);
         // lapin logs as an error each refusal that the RabbitMQ back end expects, or reports itself.
         let log =
             log.with_env_filter(format!("lapin=off,opentelemetry=warn,{}", self.log_level.as_deref().unwrap_or(level)));
         let started = match self.log_format.unwrap_or(format) {
-            Format::Pino => log.event_format(bunny::PinoFormat).try_init(),
-            Format::Json => log.json().flatten_event(true).try_init(),
-            Format::Text => {
+            LogFormat::Pino => log.event_format(bunny::PinoFormat).try_init(),
+            LogFormat::Json => log.json().flatten_event(true).try_init(),
+            LogFormat::Text => {
                 let colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
                 log.with_ansi(colour).with_target(false).try_init()
             }

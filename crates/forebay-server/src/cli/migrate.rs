@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use forebay::{Error, Forebay, Options};
-use forebay_core::diagnosis::words::counted;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 
 use super::interrupt::interrupted;
 use super::output::{print, remark};
+use super::progress::style;
+use super::text::counted;
 use super::{CommandError, CommandResult};
 use crate::config::{ConfigFiles, StoreArg};
 
@@ -35,8 +36,7 @@ pub async fn cmd_migrate(args: MigrateArgs) -> CommandResult {
     };
     let staying: Vec<String> = options.config.topics.keys().filter(stays).cloned().collect();
 
-    let style = ProgressStyle::with_template("{bar:40} {human_pos}/{human_len} rows, {eta} left");
-    let bar = ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    let bar = ProgressBar::no_length().with_style(style("{bar:40} {human_pos}/{human_len} rows, {eta} left"));
     let report = |done, total| {
         bar.set_length(total);
         bar.set_position(done);

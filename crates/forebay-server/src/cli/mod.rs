@@ -21,6 +21,7 @@ mod logging;
 #[cfg(feature = "postgres")]
 mod migrate;
 mod output;
+mod progress;
 mod publish;
 #[cfg(test)]
 mod reference;
@@ -29,7 +30,7 @@ mod schema;
 mod search;
 mod selection_args;
 mod serve;
-pub mod server;
+mod server;
 mod setting_args;
 mod shown_event;
 mod sources;
@@ -48,12 +49,12 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-pub use error::{CommandError, CommandResult};
+use error::{CommandError, CommandResult};
 
 /// Durable event delivery: keeps each subscriber's place and backlog, and delivers by HTTP push or pull.
 #[derive(Debug, Parser)]
 #[command(name = "forebay", version, max_term_width = 120)]
-pub struct Cli {
+struct Cli {
     #[command(subcommand)]
     command: Command,
 }

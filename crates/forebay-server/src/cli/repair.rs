@@ -4,20 +4,20 @@ use std::time::{Duration, Instant};
 
 use forebay::{RepairStatus, SubscriptionStatus};
 use http::Method;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::connection::name;
 use super::interrupt::interrupted;
 use super::output::{Format, print, remark, table};
-use super::selection_args::{ActionArgs, EventSelection, fields};
+use super::progress::{style, with_spinner};
+use super::selection_args::{ActionArgs, EventSelection, request_fields};
 use super::text::{count, counted, harmless, or_dash, rate, time, word};
 use super::{CommandError, CommandResult};
-use crate::client::{Client, ClientError, Reply, encoded, subscription_path};
+use crate::client::{Client, Reply, encoded, subscription_path};
 
 const POLL_GAP: Duration = Duration::from_millis(250);
-const SPINNER_TICK: Duration = Duration::from_millis(200);
 
 #[derive(Debug, clap::Args)]
 pub struct PaceArgs {
@@ -68,7 +68,7 @@ pub struct Words {
 
 pub async fn cmd_replay(client: &Client, args: ReplayArgs) -> CommandResult {
     let words = Words { route: "replay", verb: "replay", past: "Replayed", noun: "event" };
-    start(client, &args.name, &words, fields(&args.selection, &args.ids), &args.action, &args.pace).await
+    start(client, &args.name, &words, request_fields(&args.selection, &args.ids), &args.action, &args.pace).await
 }
 
 pub async fn cmd_stop(client: &Client, name: &str, id: &str, format: Format) -> CommandResult {
@@ -164,26 +164,6 @@ async fn follow(client: &Client, name: &str, id: &str, bar: &ProgressBar) -> Com
         }
         tokio::time::sleep(POLL_GAP).await;
     }
-}
-
-/// Shows a spinner at a terminal while a request that can take long is out.
-pub async fn with_spinner(
-    doing: &'static str,
-    request: impl Future<Output = Result<Reply, ClientError>>,
-) -> Result<Reply, ClientError> {
-    let spinner = ProgressBar::new_spinner().with_style(style("{spinner} {msg}, {elapsed}")).with_message(doing);
-    let mut request = std::pin::pin!(request);
-    loop {
-        if let Ok(outcome) = tokio::time::timeout(SPINNER_TICK, &mut request).await {
-            spinner.finish_and_clear();
-            return outcome;
-        }
-        spinner.tick();
-    }
-}
-
-fn style(template: &str) -> ProgressStyle {
-    ProgressStyle::with_template(template).expect("the templates are valid")
 }
 
 /// For a subscription's status; empty if there are none.

@@ -18,10 +18,10 @@ pub struct EventSelection {
     #[arg(long)]
     key: Option<String>,
     /// Only what failed (in a replay: was published) from this time on, such as 2026-01-31T09:00:00Z or 12h ago
-    #[arg(long, value_name = "TIME", value_parser = time)]
+    #[arg(long, value_name = "TIME", value_parser = time_text)]
     pub since: Option<String>,
     /// Only up to this time
-    #[arg(long, value_name = "TIME", value_parser = time)]
+    #[arg(long, value_name = "TIME", value_parser = time_text)]
     until: Option<String>,
     /// Only events that this expression accepts, such as 'data.total > 100'
     #[arg(long, value_name = "CEL")]
@@ -61,13 +61,13 @@ pub struct ActionArgs {
 }
 
 /// A duration stays one, so that the server's clock gives it its meaning.
-pub fn time(text: &str) -> Result<String, String> {
+pub fn time_text(text: &str) -> Result<String, String> {
     let text = text.trim().trim_end_matches(" ago");
     parse_time(text, Timestamp::from(SystemTime::now())).map(|_| text.to_owned()).map_err(|error| error.to_string())
 }
 
 /// The fields that are set, as a request's body has them.
-pub fn fields(selection: &impl Serialize, ids: &[String]) -> Map<String, Value> {
+pub fn request_fields(selection: &impl Serialize, ids: &[String]) -> Map<String, Value> {
     let Ok(Value::Object(mut fields)) = serde_json::to_value(selection) else { return Map::new() };
     fields.retain(|_, value| !value.is_null());
     fields.extend((!ids.is_empty()).then(|| ("ids".into(), ids.into())));
@@ -77,7 +77,7 @@ pub fn fields(selection: &impl Serialize, ids: &[String]) -> Map<String, Value> 
 /// The same as a query, each beginning with `&`.
 pub fn query(selection: &impl Serialize, ids: &[String]) -> String {
     let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let fields = fields(selection, &[]).into_iter().map(|(name, value)| (name, text(value)));
+    let fields = request_fields(selection, &[]).into_iter().map(|(name, value)| (name, text(value)));
     let ids = (!ids.is_empty()).then(|| ("ids".to_owned(), ids.join(",")));
     fields.chain(ids).map(|(name, value)| format!("&{name}={}", encoded(&value))).collect()
 }

@@ -23,9 +23,19 @@ pub struct ServeArgs {
     #[arg(long, value_name = "ADDR", value_parser = parse_listen)]
     listen: Option<SocketAddr>,
     #[command(flatten)]
-    bunny_ports: bunny::Ports,
+    bunny_ports: BunnyPorts,
     #[command(flatten)]
     log: LogArgs,
+}
+
+#[derive(Debug, clap::Args)]
+struct BunnyPorts {
+    /// With --bunny, where its routes listen
+    #[arg(long, value_name = "ADDR", value_parser = parse_listen, default_value = "0.0.0.0:3672", requires = "bunny")]
+    bunny_listen: SocketAddr,
+    /// With --bunny, where its metrics listen
+    #[arg(long, value_name = "ADDR", value_parser = parse_listen, default_value = "0.0.0.0:9672", requires = "bunny")]
+    bunny_metrics_listen: SocketAddr,
 }
 
 impl ServeArgs {
@@ -50,8 +60,24 @@ pub async fn cmd_serve(args: ServeArgs) -> CommandResult {
     let loaded = args.load()?;
     let telemetry = Telemetry::start();
     let server = Server::start(&loaded).await?;
-    bunny::serve(&server, &loaded, &args.bunny_ports).await?;
+    serve_bunny(&server, &loaded, &args.bunny_ports).await?;
     server.run(signals, || args.load()).await?;
     telemetry.stop().await;
+    Ok(())
+}
+
+/// Opens Bunny's two ports, if there is a Bunny file. On a failure it stops the server.
+async fn serve_bunny(server: &Server, loaded: &Loaded, ports: &BunnyPorts) -> CommandResult {
+    let Some(file) = &loaded.bunny else { return Ok(()) };
+    let (routes, metrics) = match bunny::start(&server.app, loaded, file).await {
+        Ok(routers) => routers,
+        Err(error) => {
+            server.stop().await;
+            return Err(CommandError::failed(error));
+        }
+    };
+    let metrics_address = server.also_serve(ports.bunny_metrics_listen, metrics).await?;
+    let address = server.also_serve(ports.bunny_listen, routes).await?;
+    tracing::info!("Bunny's routes are at http://{address} and its metrics at http://{metrics_address}/metrics");
     Ok(())
 }

@@ -10,6 +10,7 @@ use super::output::{print, remark, table};
 use super::text::{harmless, shortened};
 use super::{CommandError, CommandResult};
 use crate::client::{Client, ClientError};
+use crate::config::read_text;
 
 const VALUE_CHARACTERS_MAX: usize = 80;
 
@@ -75,10 +76,9 @@ fn literal(text: &str) -> Value {
 }
 
 fn read_schema(file: &str) -> CommandResult<Value> {
-    let text = std::fs::read_to_string(file)
+    let text = read_text(file.as_ref())
         .map_err(|error| CommandError::usage(format!("cannot read the schema {file}: {error}")))?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| CommandError::usage(format!("the schema {file} is not JSON: {error}")))
+    serde_json::from_str(&text).map_err(|error| CommandError::usage(format!("the schema {file} is not JSON: {error}")))
 }
 
 /// The settings that `keep` accepts by their origin.

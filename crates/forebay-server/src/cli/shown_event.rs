@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use super::output::{fields, paragraphs};
-use super::text::{counted, harmless, or_dash, time};
+use super::text::{counted, harmless, harmless_lines, or_dash, time};
 
 #[derive(Deserialize)]
 pub struct Page {
@@ -96,6 +96,6 @@ impl ShownEvent {
         lines.extend(self.attempts.map(|attempts| ("Attempts", attempts.to_string())));
         lines.extend(self.cause().map(|cause| ("Cause", cause)));
         lines.extend(self.error.clone().map(|error| ("Error", error)));
-        paragraphs([fields(lines), self.body().lines().map(harmless).collect::<Vec<_>>().join("\n")])
+        paragraphs([fields(lines), harmless_lines(&self.body())])
     }
 }

@@ -68,7 +68,7 @@ enum Action {
         #[command(flatten)]
         subscription: Named,
         /// `earliest`, `latest`, a time such as 2026-01-31T09:00:00Z, or how long ago, such as 12h
-        #[arg(value_parser = place, required_unless_present = "id", conflicts_with = "id")]
+        #[arg(value_parser = seek_to, required_unless_present = "id", conflicts_with = "id")]
         to: Option<String>,
         /// Go to this event, which is the next one delivered
         #[arg(long)]
@@ -101,8 +101,8 @@ struct Named {
     name: String,
 }
 
-fn place(text: &str) -> Result<String, String> {
-    match (text.to_ascii_lowercase(), selection_args::time(text)) {
+fn seek_to(text: &str) -> Result<String, String> {
+    match (text.to_ascii_lowercase(), selection_args::time_text(text)) {
         (end, _) if end == "earliest" || end == "latest" => Ok(end),
         (_, Ok(time)) => Ok(time),
         (_, Err(error)) => Err(format!("{error}; or `earliest` or `latest`; give an event's id with --id")),
@@ -132,11 +132,11 @@ pub async fn cmd_subscriptions(args: SubscriptionsArgs) -> CommandResult {
             struct Sought {
                 skipped: u64,
             }
-            let place = to.clone().or(id.clone()).unwrap_or_default();
+            let position = to.clone().or(id.clone()).unwrap_or_default();
             let body = to.map_or_else(|| json!({"id": id}), |to| json!({"to": to}));
             let reply = client.call(Method::POST, &format!("{}/seek", subscription_path(&name)), &body).await?;
             let skipped = counted(reply.json::<Sought>()?.skipped, "event");
-            print_state(&name, &reply, &format!("Moved to {place}, skipping {skipped}. "))
+            print_state(&name, &reply, &format!("Moved to {position}, skipping {skipped}. "))
         }
         Action::Replay(args) => cmd_replay(&client, args).await,
         Action::StopRepair { subscription: Named { name }, id, format } => cmd_stop(&client, &name, &id, format).await,

@@ -3,7 +3,10 @@
 use std::fmt::Write;
 
 use forebay::Timestamp;
-use indicatif::HumanCount;
+pub use forebay_core::diagnosis::words::{count, counted};
+
+/// In a table.
+pub const KEY_CHARACTERS_MAX: usize = 24;
 
 /// One line, with whatever could move the cursor or reorder the line written as an escape.
 pub fn harmless(text: &str) -> String {
@@ -18,21 +21,17 @@ pub fn harmless(text: &str) -> String {
     shown
 }
 
+/// As [`harmless`], but line ends stay.
+pub fn harmless_lines(text: &str) -> String {
+    text.lines().map(harmless).collect::<Vec<_>>().join("\n")
+}
+
 /// At most `characters` of `text`, with a mark where it was cut.
 pub fn shortened(text: &str, characters: usize) -> String {
     match text.char_indices().nth(characters) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.to_owned(),
     }
-}
-
-pub fn count(number: u64) -> String {
-    HumanCount(number).to_string()
-}
-
-/// "1 event", "1,200 events".
-pub fn counted(number: u64, noun: &str) -> String {
-    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
 }
 
 pub fn rate(per_second: f64) -> String {

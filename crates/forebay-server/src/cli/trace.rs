@@ -24,7 +24,7 @@ pub struct TraceArgs {
     #[arg(long, conflicts_with = "id")]
     key: Option<String>,
     /// With --key, only events published from this time on, such as 2026-01-31T09:00:00Z or 12h
-    #[arg(long, value_name = "TIME", conflicts_with = "id", value_parser = selection_args::time)]
+    #[arg(long, value_name = "TIME", conflicts_with = "id", value_parser = selection_args::time_text)]
     since: Option<String>,
     #[command(flatten)]
     format: Format,

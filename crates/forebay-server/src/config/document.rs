@@ -15,7 +15,7 @@ use super::{ConfigError, Location, Locations, Problem};
 pub struct Document {
     pub file: Arc<Path>,
     pub root: Table,
-    pub places: Locations,
+    pub locations: Locations,
 }
 
 impl Document {
@@ -28,28 +28,28 @@ impl Document {
         // A string of several lines must not depend on the editor that saved it.
         let text = text.replace("\r\n", "\n");
         let line_ends = text.match_indices('\n').map(|(offset, _)| offset).collect();
-        let mut reader = Reader { file: file.into(), line_ends, places: Locations::default(), problems: Vec::new() };
+        let mut reader = Reader { file: file.into(), line_ends, locations: Locations::default(), problems: Vec::new() };
         // One slip derails the parser for the lines after it, so only the first is reported.
         let parsed = DeTable::parse(&text).map_err(|error| {
-            let place = error.span().map_or(Location::file(file), |span| reader.place(span.start, &[]));
-            place.problem(format!("not valid TOML: {}", error.message()))
+            let location = error.span().map_or(Location::file(file), |span| reader.location(span.start, &[]));
+            location.problem(format!("not valid TOML: {}", error.message()))
         })?;
-        reader.places.insert(&[""; 0], Location::file(file));
+        reader.locations.insert(&[""; 0], Location::file(file));
         let root = reader.table(parsed.get_ref(), &[]);
         ConfigError::check(reader.problems)?;
-        Ok(Self { file: reader.file, root, places: reader.places })
+        Ok(Self { file: reader.file, root, locations: reader.locations })
     }
 }
 
 struct Reader {
     file: Arc<Path>,
     line_ends: Vec<usize>,
-    places: Locations,
+    locations: Locations,
     problems: Vec<Problem>,
 }
 
 impl Reader {
-    fn place(&self, offset: usize, path: &[&str]) -> Location {
+    fn location(&self, offset: usize, path: &[&str]) -> Location {
         let line = self.line_ends.partition_point(|end| *end < offset) + 1;
         Location { file: Some(self.file.clone()), line: Some(line), key: dotted(path) }
     }
@@ -57,7 +57,7 @@ impl Reader {
     fn table(&mut self, table: &DeTable, path: &[&str]) -> Table {
         let entries = table.iter().map(|(key, value)| {
             let path = [path, &[key.get_ref().as_ref()]].concat();
-            self.places.insert(&path, self.place(key.span().start, &path));
+            self.locations.insert(&path, self.location(key.span().start, &path));
             (key.get_ref().to_string(), self.value(value.get_ref(), &path))
         });
         entries.collect()
@@ -74,7 +74,7 @@ impl Reader {
             DeValue::Float(float) => float.as_str().parse().ok().and_then(serde_json::Number::from_f64),
         };
         if number.is_none() {
-            self.problems.push(self.places.problem(path, "the number is too large, or not a number"));
+            self.problems.push(self.locations.problem(path, "the number is too large, or not a number"));
         }
         number.map_or(Value::Null, Value::Number)
     }

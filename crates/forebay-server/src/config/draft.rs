@@ -11,7 +11,7 @@ use super::{Document, Location, Locations, Problem};
 pub struct Draft {
     /// Strings still hold their `${VAR}`s; text that must stay as it is goes through [`escape`](super::escape).
     pub root: Table,
-    pub places: Locations,
+    pub locations: Locations,
     /// The files that were read. Relative paths start at the first.
     pub files: Vec<PathBuf>,
     /// Found while translating, and reported together with those that loading finds.
@@ -28,7 +28,7 @@ pub struct Draft {
 impl From<Document> for Draft {
     fn from(document: Document) -> Self {
         let files = vec![document.file.to_path_buf()];
-        Self { root: document.root, places: document.places, files, ..Self::default() }
+        Self { root: document.root, locations: document.locations, files, ..Self::default() }
     }
 }
 
@@ -39,25 +39,24 @@ impl Draft {
     }
 
     /// Sets a key such as `["subscriptions", "billing", "timeout"]`, unless it is set: `forebay.toml` beats a
-    /// translated file. Errors about the key will point at `place`. Returns whether it was set.
-    pub fn offer(&mut self, path: &[&str], value: impl Into<Value>, place: &Location) -> bool {
-        let Some((key, tables)) = path.split_last() else { return false };
+    /// translated file. Errors about the key will point at `location`.
+    pub fn offer(&mut self, path: &[&str], value: impl Into<Value>, location: &Location) {
+        let Some((key, tables)) = path.split_last() else { return };
         let mut table = &mut self.root;
         for name in tables {
             // Loading reports a value that stands where a table should.
-            let Value::Object(inner) = table.entry(*name).or_insert(Table::new().into()) else { return false };
+            let Value::Object(inner) = table.entry(*name).or_insert(Table::new().into()) else { return };
             table = inner;
         }
         if table.contains_key(*key) {
-            return false;
+            return;
         }
         table.insert((*key).to_owned(), value.into());
         for length in 1..=path.len() {
-            if self.places.get(&path[..length]).is_none() {
-                self.places.insert(&path[..length], place.clone());
+            if self.locations.get(&path[..length]).is_none() {
+                self.locations.insert(&path[..length], location.clone());
             }
         }
-        true
     }
 
     /// Where relative paths start.

@@ -10,8 +10,9 @@ use forebay_core::settings::key::unknown;
 use serde_json::Value;
 
 use super::files::read_schema;
-use super::server::{access_warnings, read_server, read_tokens};
+use super::server::read_server;
 use super::store::choose_store;
+use super::tokens::{access_warnings, read_tokens};
 use super::variables::substitute_with_files;
 use super::{ConfigError, Draft, Environment, Loaded, Problem, ServerSettings, Token};
 
@@ -31,13 +32,13 @@ impl Draft {
 
         // A value whose variable is unset is bound to be wrong as well; that is not worth saying.
         let is_news = |error: &&SettingError| !unset.iter().any(|cause| cause.path.starts_with(&error.path));
-        let locate = |error: &SettingError| self.places.problem(&error.path, &error.message);
+        let locate = |error: &SettingError| self.locations.problem(&error.path, &error.message);
         self.errors.extend(loader.errors.iter().filter(is_news).chain(&unset).map(locate));
         ConfigError::check(self.errors)?;
 
         // Bunny's file has no say in many of the keys that it is translated to, and has warnings of its own.
         let is_translated = |problem: &Problem| {
-            self.bunny.as_ref().is_some_and(|bunny| problem.place.file.as_deref() == Some(&bunny.path))
+            self.bunny.as_ref().is_some_and(|bunny| problem.location.file.as_deref() == Some(&bunny.path))
         };
         self.warnings.extend(engine.warnings().iter().map(locate).filter(|problem| !is_translated(problem)));
         self.warnings.extend(access_warnings(&server, &tokens, &engine).iter().map(locate));
@@ -53,7 +54,7 @@ impl Draft {
             files: self.files,
             server_shown,
             store_flag: self.store,
-            places: self.places,
+            locations: self.locations,
             protean: self.protean,
             bunny: self.bunny,
         })

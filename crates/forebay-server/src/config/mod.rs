@@ -17,6 +17,7 @@ mod reference;
 mod scopes;
 mod server;
 mod store;
+mod tokens;
 mod variables;
 
 use std::collections::BTreeMap;
@@ -32,8 +33,9 @@ pub use load::SECTIONS;
 pub use problem::{ConfigError, Location, Locations, Problem};
 pub use proposal::{LAST_TOKEN, Running};
 pub use scopes::{SCOPE_KEYS, Scopes};
-pub use server::{SERVER_KEYS, ServerSettings, TOKEN_KEYS, TlsFiles, Token, parse_listen};
+pub use server::{SERVER_KEYS, ServerSettings, parse_listen};
 pub use store::StoreArg;
+pub use tokens::{TOKEN_KEYS, Token};
 pub use variables::{Environment, escape, replace_references, substitute, variable_or_file};
 
 use crate::compat::bunny::BunnyFile;
@@ -79,7 +81,7 @@ pub struct Loaded {
     pub server_shown: forebay::Table,
     /// The store that a flag or a variable has chosen, in place of the file's.
     pub store_flag: Option<Secret>,
-    pub places: Locations,
+    pub locations: Locations,
     pub protean: Option<protean::Domain>,
     pub bunny: Option<Arc<BunnyFile>>,
 }
@@ -126,7 +128,7 @@ pub fn process_environment(name: &str) -> Option<String> {
 impl Loaded {
     /// Refuses an open server beyond loopback. It is apart from loading, because `--listen` beats the file.
     pub fn check_exposure(&self) -> Result<(), ConfigError> {
-        let checked = server::check_exposure(&self.server, &self.tokens);
-        checked.map_err(|error| self.places.problem(&error.path, error.message).into())
+        let checked = tokens::check_exposure(&self.server, &self.tokens);
+        checked.map_err(|error| self.locations.problem(&error.path, error.message).into())
     }
 }

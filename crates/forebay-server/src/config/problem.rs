@@ -20,7 +20,7 @@ impl Location {
     }
 
     pub fn problem(&self, message: impl Into<String>) -> Problem {
-        Problem { place: self.clone(), message: message.into() }
+        Problem { location: self.clone(), message: message.into() }
     }
 
     /// `forebay.toml:12`, or as much of it as is known.
@@ -33,17 +33,17 @@ impl Location {
 /// An error or a warning. It shows no text of the file, since a secret may be on the same line.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Problem {
-    pub place: Location,
+    pub location: Location,
     pub message: String,
 }
 
 impl fmt::Display for Problem {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(file_and_line) = self.place.file_and_line() {
+        if let Some(file_and_line) = self.location.file_and_line() {
             write!(formatter, "{file_and_line}: ")?;
         }
-        if !self.place.key.is_empty() {
-            write!(formatter, "{}: ", self.place.key)?;
+        if !self.location.key.is_empty() {
+            write!(formatter, "{}: ", self.location.key)?;
         }
         formatter.write_str(&self.message)
     }
@@ -54,15 +54,15 @@ impl fmt::Display for Problem {
 pub struct Locations(BTreeMap<Vec<String>, Location>);
 
 impl Locations {
-    pub fn insert(&mut self, path: &[impl AsRef<str>], place: Location) {
-        self.0.insert(owned(path), place);
+    pub fn insert(&mut self, path: &[impl AsRef<str>], location: Location) {
+        self.0.insert(owned(path), location);
     }
 
     pub fn get(&self, path: &[impl AsRef<str>]) -> Option<&Location> {
         self.0.get(&owned(path))
     }
 
-    /// The place of a key; for one that was not written, that of the nearest table around it.
+    /// The location of a key; for one that was not written, that of the nearest table around it.
     pub fn near(&self, path: &[impl AsRef<str>]) -> Location {
         self.get(path).cloned().unwrap_or_else(|| {
             let around = (0..path.len()).rev().find_map(|length| self.get(&path[..length]));
@@ -119,9 +119,3 @@ impl fmt::Display for ConfigError {
 }
 
 impl std::error::Error for ConfigError {}
-
-impl From<ConfigError> for crate::cli::CommandError {
-    fn from(error: ConfigError) -> Self {
-        Self::usage(error)
-    }
-}

@@ -10,7 +10,8 @@ use serde_json::Value;
 
 use super::files::read_schema;
 use super::load::{Loader, Tables, substitute_all};
-use super::server::{KEYS_FIXED_AT_START, check_exposure};
+use super::server::KEYS_FIXED_AT_START;
+use super::tokens::check_exposure;
 use super::{ConfigError, Draft, Environment, Loaded, Locations, SERVER_KEYS, ServerSettings, Token};
 
 /// A reload's words for it.
@@ -51,8 +52,8 @@ impl Draft {
         for (name, topic) in self.root.get_mut("topics").and_then(Value::as_object_mut).into_iter().flatten() {
             inline(&["topics", name], topic);
         }
-        self.errors.extend(errors.iter().map(|error| self.places.problem(&error.path, &error.message)));
-        ConfigError::check(self.errors).map(|()| (self.root, self.places))
+        self.errors.extend(errors.iter().map(|error| self.locations.problem(&error.path, &error.message)));
+        ConfigError::check(self.errors).map(|()| (self.root, self.locations))
     }
 }
 

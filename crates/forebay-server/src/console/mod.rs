@@ -31,14 +31,13 @@ const FILES: &[(&str, &str, &str)] = embed! {
     ],
     "text/javascript; charset=utf-8": [
         "access.js", "address.js", "api.js", "attempts.js", "audit.js", "body.js", "chart.js", "cleared.js",
-        "clipboard.js", "dead-letters.js", "endpoint.js", "subscription-search.js", "subscription-table.js",
-        "unmonitored.js",
-        "dialogs.js", "discards.js", "dom.js", "events.js", "filters.js", "findings.js", "first-delivery.js",
-        "format.js", "health.js", "lab-result.js", "lab.js", "ledger.js", "letter.js", "listing.js", "live.js",
-        "main.js", "mend.js", "overview.js", "pager.js", "panel.js", "parts.js", "publish.js", "repairs.js",
-        "replay.js", "search.js", "selection.js", "spells.js", "status.js", "steering.js", "subscription.js", "tail.js",
-        "text.js", "time.js", "timeline-charts.js", "timeline.js", "topic.js", "trace.js", "verdict.js",
-        "sources.js",
+        "clipboard.js", "dead-letters.js", "dialogs.js", "discards.js", "dom.js", "endpoint.js", "events.js",
+        "filters.js", "findings.js", "first-delivery.js", "format.js", "health.js", "lab-result.js", "lab.js",
+        "ledger.js", "letter.js", "listing.js", "live.js", "main.js", "mend.js", "overview.js", "pager.js", "panel.js",
+        "parts.js", "publish.js", "repairs.js", "replay.js", "search.js", "selection.js", "sources.js", "spells.js",
+        "status.js", "steering.js", "subscription-search.js", "subscription-table.js", "subscription.js", "tail.js",
+        "text.js", "time.js", "timeline-charts.js", "timeline.js", "topic.js", "trace.js", "unmonitored.js",
+        "verdict.js",
     ],
 };
 

@@ -35,7 +35,7 @@ pub struct PublishArgs {
     #[arg(value_parser = name)]
     topic: String,
     #[command(flatten)]
-    source: Source,
+    content: Content,
     #[command(flatten)]
     event: EventArgs,
     /// With --lines, what to do with a line that is not JSON. By default plain text passes, such lines among JSON get a
@@ -51,7 +51,7 @@ pub struct PublishArgs {
 
 #[derive(Debug, clap::Args)]
 #[group(required = true, multiple = false)]
-struct Source {
+struct Content {
     /// The event; `-` is standard input
     #[arg(allow_negative_numbers = true)]
     body: Option<OsString>,
@@ -65,12 +65,12 @@ struct Source {
 
 pub async fn cmd_publish(args: PublishArgs) -> CommandResult {
     let publisher = Publisher { client: args.connection.client()?, topic: args.topic, retry_for: args.retry_for };
-    let body = match args.source {
-        Source { lines: Some(file), .. } => {
+    let body = match args.content {
+        Content { lines: Some(file), .. } => {
             return stream::publish(&publisher, Input::open(&file)?, args.event, args.non_json).await;
         }
-        Source { body: Some(body), .. } if body != STANDARD_INPUT => body.into_vec(),
-        Source { file, .. } => Input::open(file.as_deref().unwrap_or(STANDARD_INPUT.as_ref()))?.read_whole()?,
+        Content { body: Some(body), .. } if body != STANDARD_INPUT => body.into_vec(),
+        Content { file, .. } => Input::open(file.as_deref().unwrap_or(STANDARD_INPUT.as_ref()))?.read_whole()?,
     };
     // An editor's byte-order mark would keep JSON from being JSON. Any other body is left as it is.
     let body = Some(without_byte_order_mark(&body)).filter(|rest| is_json(rest)).unwrap_or(&body);

@@ -46,12 +46,12 @@ fn first_marks(line: &[u8]) -> [Option<u8>; 3] {
 }
 
 #[derive(Default)]
-struct Tally {
+struct OddLines {
     count: u64,
     first: u64,
 }
 
-impl Tally {
+impl OddLines {
     fn add_if(&mut self, holds: bool, number: u64) {
         if holds && self.count == 0 {
             self.first = number;
@@ -69,13 +69,13 @@ pub struct Oddities {
     expects_json: bool,
     lines: u64,
     arrays: u64,
-    not_json: Tally,
-    with_cr: Tally,
+    not_json: OddLines,
+    with_cr: OddLines,
 }
 
 impl Oddities {
     pub fn new(expects_json: bool) -> Self {
-        Self { expects_json, lines: 0, arrays: 0, not_json: Tally::default(), with_cr: Tally::default() }
+        Self { expects_json, lines: 0, arrays: 0, not_json: OddLines::default(), with_cr: OddLines::default() }
     }
 
     pub fn add(&mut self, number: u64, shape: Shape) {

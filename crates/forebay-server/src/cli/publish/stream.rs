@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use tokio::sync::mpsc;
 
 use super::entry::EventArgs;
@@ -13,6 +13,7 @@ use super::{Input, Publisher};
 use crate::cli::connection::advice;
 use crate::cli::interrupt::interrupted;
 use crate::cli::output::{print, remark};
+use crate::cli::progress::style;
 use crate::cli::text::{counted, harmless};
 use crate::cli::{CommandError, CommandResult};
 use crate::client::ClientError;
@@ -73,7 +74,7 @@ fn progress_bar(bytes: Option<u64>) -> ProgressBar {
         Some(bytes) => (ProgressBar::new(bytes), "{wide_bar} {percent:>3}%  {msg}, {eta} left"),
         None => (ProgressBar::no_length(), "{spinner} {msg}, {bytes}"),
     };
-    bar.with_style(ProgressStyle::with_template(template).expect("the templates are valid"))
+    bar.with_style(style(template))
 }
 
 impl Upload<'_> {

@@ -48,7 +48,7 @@ pub(super) struct Queue {
     pub name: String,
     /// Also the name of its subscription.
     pub topic: String,
-    pub place: Location,
+    pub location: Location,
 }
 
 #[derive(Debug)]
@@ -125,23 +125,23 @@ struct Reader {
 
 impl Reader {
     fn refuse<T>(&mut self, node: &Node, key: &str, message: impl Into<String>) -> Option<T> {
-        self.errors.push(node.place_of(key).problem(message));
+        self.errors.push(node.location_of(key).problem(message));
         None
     }
 
     fn warn(&mut self, node: &Node, key: &str, message: impl Into<String>) {
-        self.warnings.push(node.place_of(key).problem(message));
+        self.warnings.push(node.location_of(key).problem(message));
     }
 
     /// Says whether `node` is a mapping.
     fn check_keys(&mut self, node: &Node, known: &[&str]) -> bool {
         let Shape::Map(entries) = &node.shape else {
-            self.errors.push(node.place.problem(format!("expected a mapping with keys from {}", known.join(", "))));
+            self.errors.push(node.location.problem(format!("expected a mapping with keys from {}", known.join(", "))));
             return false;
         };
         for (key, _) in entries.iter().filter(|(key, _)| !known.contains(&key.as_str())) {
             let advice = match nearest(key, known.iter().copied()) {
-                Some("identities") if !node.place.key.is_empty() && node.get("identities").is_none() => {
+                Some("identities") if !node.location.key.is_empty() && node.get("identities").is_none() => {
                     ", so this route is open to all; did you mean identities?".into()
                 }
                 Some(twin) => format!("; did you mean {twin}?"),
@@ -210,13 +210,13 @@ impl Reader {
         if !(1..=255).contains(&name.len()) || name.contains('\0') {
             return self.refuse(node, key, "a queue's name is 1 to 255 bytes");
         }
-        Some(Queue { topic: topic_name(&name), name, place: node.place_of(key) })
+        Some(Queue { topic: topic_name(&name), name, location: node.location_of(key) })
     }
 
     fn refuse_repeats<'a>(&mut self, role: &str, queues: impl Iterator<Item = &'a Queue>) {
         let mut seen = HashSet::new();
         let repeats = queues.filter(|queue| !seen.insert(&queue.name));
-        self.errors.extend(repeats.map(|queue| queue.place.problem(format!("{} already has a {role}", queue.name))));
+        self.errors.extend(repeats.map(|queue| queue.location.problem(format!("{} already has a {role}", queue.name))));
     }
 
     fn identity(&mut self, node: &Node, environment: Environment) {
@@ -249,9 +249,9 @@ impl Reader {
                         name,
                         self.identities.keys().map(|name| &**name),
                     );
-                    self.errors.push(item.place.problem(message));
+                    self.errors.push(item.location.problem(message));
                 }
-                None => self.errors.push(item.place.problem("expected an identity's name")),
+                None => self.errors.push(item.location.problem("expected an identity's name")),
             }
         }
         Gate::new(admitted)
@@ -260,7 +260,7 @@ impl Reader {
     fn publisher(&mut self, node: &Node) -> Option<Publisher> {
         let is_json = self.word(node, "contentType", &[("binary", false), ("json", true)]).unwrap_or(false);
         if self.scalar(node, "confirm", "true or false", Value::as_bool) == Some(false) {
-            self.notes.push(node.place_of("confirm").problem("has no effect: every publish is confirmed"));
+            self.notes.push(node.location_of("confirm").problem("has no effect: every publish is confirmed"));
         }
         let payload = match self.scalar(node, "schema", "a mapping", |value| value.is_object().then(|| value.clone())) {
             None if is_json => Some(Payload::Json(None)),
@@ -337,7 +337,7 @@ impl Reader {
         moves().for_each(|(own, dead)| routes.add(own, own, &dead.topic));
         for (own, dead) in moves() {
             let found = routes.find_loop(own, std::slice::from_ref(own), &dead.topic);
-            self.errors.extend(found.map(|why| dead.place.problem(why)));
+            self.errors.extend(found.map(|why| dead.location.problem(why)));
         }
     }
 }

@@ -16,40 +16,21 @@ mod subscriber;
 mod translate;
 mod yaml;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
+use axum::Router;
 pub use file::BunnyFile;
 pub use log::{Log, PinoFormat};
 
-use crate::cli::server::Server;
-use crate::cli::{CommandError, CommandResult};
-use crate::config::{Loaded, parse_listen};
+use crate::config::Loaded;
+use crate::http::App;
 
-#[derive(Debug, clap::Args)]
-pub struct Ports {
-    /// With --bunny, where its routes listen
-    #[arg(long, value_name = "ADDR", value_parser = parse_listen, default_value = "0.0.0.0:3672", requires = "bunny")]
-    bunny_listen: SocketAddr,
-    /// With --bunny, where its metrics listen
-    #[arg(long, value_name = "ADDR", value_parser = parse_listen, default_value = "0.0.0.0:9672", requires = "bunny")]
-    bunny_metrics_listen: SocketAddr,
-}
-
-/// Starts the subscribers and opens Bunny's two ports, if there is a Bunny file. On a failure it stops the server.
-pub async fn serve(server: &Server, loaded: &Loaded, ports: &Ports) -> CommandResult {
-    let Some(file) = &loaded.bunny else { return Ok(()) };
+/// Starts the subscribers. Returns the routers of Bunny's two ports: that of its routes, and that of its metrics.
+pub async fn start(app: &Arc<App>, loaded: &Loaded, file: &Arc<BunnyFile>) -> Result<(Router, Router), String> {
     let metrics = Arc::new(metrics::Metrics::default());
-    if let Err(error) = subscriber::start_all(&server.app.engine, file, &metrics).await {
-        server.stop().await;
-        return Err(CommandError::failed(error));
-    }
-    let routes = routes::router(server.app.clone(), loaded, file, &metrics);
-    let metrics_address = server.also_serve(ports.bunny_metrics_listen, metrics::router(metrics)).await?;
-    let address = server.also_serve(ports.bunny_listen, routes).await?;
+    subscriber::start_all(&app.engine, file, &metrics).await?;
     if !file.on_broker {
         tracing::info!("{}", translate::NO_BROKER);
     }
-    tracing::info!("Bunny's routes are at http://{address} and its metrics at http://{metrics_address}/metrics");
-    Ok(())
+    Ok((routes::router(app.clone(), loaded, file, &metrics), metrics::router(metrics)))
 }

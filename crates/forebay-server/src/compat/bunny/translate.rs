@@ -75,7 +75,7 @@ impl QueueConsumers<'_> {
 
 fn offer_all(draft: &mut Draft, section: &str, queue: &Queue, settings: Value) {
     for (key, value) in settings.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
-        draft.offer(&[section, &queue.topic, key], value.clone(), &queue.place);
+        draft.offer(&[section, &queue.topic, key], value.clone(), &queue.location);
     }
 }
 
@@ -120,8 +120,8 @@ impl BunnyFile {
         draft.warnings.extend_from_slice(&self.warnings);
         draft.notes.extend_from_slice(&self.notes);
         if self.on_broker {
-            let place = Location { key: CONNECTION_VARIABLE.into(), ..Location::default() };
-            draft.offer(&["backends", BACKEND, "url"], format!("${{{CONNECTION_VARIABLE}}}"), &place);
+            let location = Location { key: CONNECTION_VARIABLE.into(), ..Location::default() };
+            draft.offer(&["backends", BACKEND, "url"], format!("${{{CONNECTION_VARIABLE}}}"), &location);
         } else {
             draft.notes.push(Location::default().problem(NO_BROKER));
         }
@@ -129,7 +129,7 @@ impl BunnyFile {
             if queue.name != queue.topic && draft.get(&["topics", &queue.topic]).is_none() {
                 draft
                     .notes
-                    .push(queue.place.problem(format!("the queue {:?} is the topic {}", queue.name, queue.topic)));
+                    .push(queue.location.problem(format!("the queue {:?} is the topic {}", queue.name, queue.topic)));
             }
             offer_all(draft, "topics", queue, self.topic_settings(queue));
         }
@@ -141,7 +141,7 @@ impl BunnyFile {
     /// For a `forebay.toml` that stands alone: makes subscribers native pushes, and notes what has no equivalent.
     pub fn stand_alone(&self, draft: &mut Draft) {
         let mut notes = Vec::new();
-        let mut note = |queue: &Queue, text: String| notes.push(queue.place.problem(text));
+        let mut note = |queue: &Queue, text: String| notes.push(queue.location.problem(text));
         for publisher in &self.publishers {
             let route = format!("/v1/topics/{}/events", publisher.queue.topic);
             note(&publisher.queue, format!("the publish route becomes POST {route}, which checks no content type"));

@@ -58,7 +58,7 @@ impl<'de> Deserialize<'de> for Raw {
 }
 
 pub struct Node {
-    pub place: Location,
+    pub location: Location,
     pub shape: Shape,
 }
 
@@ -85,25 +85,25 @@ impl Node {
         }
     }
 
-    fn new(raw: Raw, place: Location) -> Self {
-        let within = |line: u64, key| Location { file: place.file.clone(), line: Some(line as usize), key };
+    fn new(raw: Raw, location: Location) -> Self {
+        let within = |line: u64, key| Location { file: location.file.clone(), line: Some(line as usize), key };
         let shape = match raw {
             Raw::Scalar(value) => Shape::Scalar(value),
             Raw::List(items) => {
                 let item = |(index, item): (_, Spanned<Raw>)| {
-                    Self::new(item.value, within(item.referenced.line(), format!("{}[{index}]", place.key)))
+                    Self::new(item.value, within(item.referenced.line(), format!("{}[{index}]", location.key)))
                 };
                 Shape::List(items.into_iter().enumerate().map(item).collect())
             }
             Raw::Map(entries) => {
                 let entry = |(name, value): (Spanned<String>, _)| {
-                    let node = Self::new(value, within(name.defined.line(), key_within(&place, &name.value)));
+                    let node = Self::new(value, within(name.defined.line(), key_within(&location, &name.value)));
                     (name.value, node)
                 };
                 Shape::Map(entries.into_iter().map(entry).collect())
             }
         };
-        Self { place, shape }
+        Self { location, shape }
     }
 
     pub fn to_json(&self) -> Value {
@@ -120,12 +120,12 @@ impl Node {
     }
 
     /// Where `key` is, or would be.
-    pub fn place_of(&self, key: &str) -> Location {
-        let absent = || Location { key: key_within(&self.place, key), ..self.place.clone() };
-        self.get(key).map_or_else(absent, |node| node.place.clone())
+    pub fn location_of(&self, key: &str) -> Location {
+        let absent = || Location { key: key_within(&self.location, key), ..self.location.clone() };
+        self.get(key).map_or_else(absent, |node| node.location.clone())
     }
 }
 
-fn key_within(place: &Location, name: &str) -> String {
-    if place.key.is_empty() { name.into() } else { format!("{}.{name}", place.key) }
+fn key_within(location: &Location, name: &str) -> String {
+    if location.key.is_empty() { name.into() } else { format!("{}.{name}", location.key) }
 }

@@ -9,12 +9,12 @@ use crate::config::{ConfigError, Document, Environment, Location, Problem, subst
 
 const FILE_NAMES: [&str; 3] = [".domain.toml", "domain.toml", "pyproject.toml"];
 
-/// A key with its value and its place. A table's keys are entries of their own.
+/// A key with its value and its location. A table's keys are entries of their own.
 #[derive(Clone, Debug)]
 pub(super) struct Entry {
     pub name: String,
     pub value: Value,
-    pub place: Location,
+    pub location: Location,
     pub entries: Vec<Entry>,
 }
 
@@ -24,7 +24,7 @@ impl Entry {
         Self {
             name: path.last().copied().unwrap_or_default().into(),
             value: if value.is_object() { Table::new().into() } else { value.clone() },
-            place: document.places.near(path),
+            location: document.locations.near(path),
             entries: inner.map(|(key, value)| Self::of(document, &[path, &[key]].concat(), value)).collect(),
         }
     }
@@ -46,7 +46,7 @@ impl Entry {
     /// The value after substitution.
     pub fn resolved(&self, environment: Environment) -> Result<Value, Problem> {
         let Some(text) = self.value.as_str() else { return Ok(self.value.clone()) };
-        rescan(text, environment).map(Value::from).map_err(|message| self.place.problem(message))
+        rescan(text, environment).map(Value::from).map_err(|message| self.location.problem(message))
     }
 
     /// Tables merge; anything else is replaced.
@@ -84,13 +84,15 @@ pub(super) fn read(file: &Path, environment: Environment, warnings: &mut Vec<Pro
     let whole = Entry::of(&document, &[], &document.root.clone().into());
     let mut root = match whole.get("tool").and_then(|tool| tool.get("protean")) {
         Some(embedded) => embedded.clone(),
-        None if file.ends_with("pyproject.toml") => Err(whole.place.problem("there is no [tool.protean] table"))?,
+        None if file.ends_with("pyproject.toml") => Err(whole.location.problem("there is no [tool.protean] table"))?,
         None => whole,
     };
     if let Some(name) = environment("PROTEAN_ENV").filter(|name| !name.is_empty()) {
         match root.get(&name).filter(|overlay| overlay.is_table()).cloned() {
             Some(overlay) => root.overlay(overlay),
-            None => warnings.push(root.place.problem(format!("PROTEAN_ENV is {name:?}, and no table has that name"))),
+            None => {
+                warnings.push(root.location.problem(format!("PROTEAN_ENV is {name:?}, and no table has that name")))
+            }
         }
     }
     Ok(root)

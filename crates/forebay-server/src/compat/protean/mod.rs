@@ -49,7 +49,7 @@ pub fn translate(path: &Path, environment: Environment, draft: &mut Draft) -> Re
     let config = draft.clone().load(environment)?.engine;
     write::write_caps(draft, &config);
     draft.warnings.extend(domain.warnings(&config));
-    draft.notes.extend(review::advice(&config, &draft.places));
+    draft.notes.extend(review::advice(&config, &draft.locations));
     draft.protean = Some(domain);
     Ok(())
 }

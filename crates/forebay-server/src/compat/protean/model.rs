@@ -49,7 +49,7 @@ pub(super) fn resolve(domain: &Domain, handler: Option<&Tuning>) -> Table {
     values.extend(handlers_profile.unwrap_or_default());
     // A handler's table may hold Forebay's own keys too, which Protean ignores.
     let own = handler.into_iter().flat_map(|handler| &handler.settings);
-    let theirs = own.filter(|(key, setting)| !setting.place.key.ends_with(&format!(".{key}")));
+    let theirs = own.filter(|(key, setting)| !setting.location.key.ends_with(&format!(".{key}")));
     values.extend(theirs.map(|(key, setting)| (key.clone(), setting.value.clone())));
     values
 }

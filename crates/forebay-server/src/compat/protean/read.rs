@@ -49,7 +49,7 @@ pub(super) struct Reader<'a> {
 impl Reader<'_> {
     pub fn domain(&mut self, root: &Entry) -> Domain {
         let mut domain = Domain::default();
-        domain.server.place = root.place.clone();
+        domain.server.location = root.location.clone();
         for entry in &root.entries {
             match entry.name.as_str() {
                 "server" => self.server(entry, &mut domain),
@@ -98,7 +98,7 @@ impl Reader<'_> {
             let suffix = table.get("backfill_suffix").and_then(|suffix| suffix.value.as_str()).unwrap_or("backfill");
             let message =
                 format!("events of low priority go to the stream TOPIC:{suffix}; add it to the topics to read");
-            self.draft.warnings.push(table.place.problem(message));
+            self.draft.warnings.push(table.location.problem(message));
         }
         self.untranslated(table, "each topic flows on its own, without priority");
     }
@@ -114,11 +114,11 @@ impl Reader<'_> {
 
     fn profile(&mut self, table: &Entry) -> Tuning {
         let parent = table.get("inherits").and_then(|entry| self.named_profile(entry, true));
-        let mut profile = Tuning { place: table.place.clone(), profile: parent, ..Tuning::default() };
+        let mut profile = Tuning { location: table.location.clone(), profile: parent, ..Tuning::default() };
         for entry in self.table(table) {
             if entry.name != "inherits" && !self.tune(entry, &mut profile) {
                 let message = unknown("key", &entry.name, tuning_keys().chain(["inherits"]));
-                self.draft.errors.push(entry.place.problem(message));
+                self.draft.errors.push(entry.location.problem(message));
             }
         }
         profile
@@ -127,7 +127,7 @@ impl Reader<'_> {
     fn handler(&mut self, table: &Entry) -> Tuning {
         const PROFILE_KEYS: [&str; 2] = ["profile", "subscription_profile"];
         let mut handler =
-            Tuning { place: table.place.clone(), profile: self.choice(table, "profile"), ..Tuning::default() };
+            Tuning { location: table.location.clone(), profile: self.choice(table, "profile"), ..Tuning::default() };
         let our_keys = || SUBSCRIPTION.iter().map(|key| key.name);
         for entry in self.table(table) {
             if PROFILE_KEYS.contains(&entry.name.as_str()) || self.tune(entry, &mut handler) {
@@ -135,7 +135,8 @@ impl Reader<'_> {
             }
             // Protean ignores keys that it does not know, so the same table can hold Forebay's.
             if our_keys().any(|key| key == entry.name) {
-                let setting = Setting { value: entry.whole(), written: entry.whole(), place: entry.place.clone() };
+                let setting =
+                    Setting { value: entry.whole(), written: entry.whole(), location: entry.location.clone() };
                 handler.settings.insert(entry.name.clone(), setting);
             } else {
                 self.ignore(entry, tuning_keys().chain(PROFILE_KEYS).chain(our_keys()));
@@ -151,7 +152,7 @@ impl Reader<'_> {
         if let (Some(real), Some(guides)) = (&real, &guides)
             && real.name != guides.name
         {
-            self.draft.warnings.push(guides.place.problem(format!("is ignored, since {real_key} names another")));
+            self.draft.warnings.push(guides.location.problem(format!("is ignored, since {real_key} names another")));
         }
         real.or(guides)
     }
@@ -161,7 +162,7 @@ impl Reader<'_> {
             return None;
         }
         let name = self.value(entry, |value| TEXT.read(value))?.to_lowercase();
-        Some(Choice { name, place: entry.place.clone(), honoured_by_protean })
+        Some(Choice { name, location: entry.location.clone(), honoured_by_protean })
     }
 
     /// Returns whether `entry` is one of the keys that tune a handler.
@@ -190,8 +191,8 @@ impl Reader<'_> {
             table.get("provider").map_or(Some("inline".into()), |entry| self.value(entry, |v| TEXT.read(v)))?;
         if !provider.trim().eq_ignore_ascii_case("redis") {
             if nearest(&provider, ["redis"]).is_some() {
-                let place = table.get("provider").map_or(&table.place, |entry| &entry.place);
-                self.draft.errors.push(place.problem(unknown("provider", &provider, ["redis"])));
+                let location = table.get("provider").map_or(&table.location, |entry| &entry.location);
+                self.draft.errors.push(location.problem(unknown("provider", &provider, ["redis"])));
             }
             self.untranslated(table, "only the provider \"redis\" keeps streams that Forebay can read");
             return None;
@@ -206,7 +207,9 @@ impl Reader<'_> {
             }
         }
         if uri.is_none() {
-            self.draft.errors.push(table.place.problem("a Redis broker needs a URI, such as \"redis://host:6379/0\""));
+            self.draft
+                .errors
+                .push(table.location.problem("a Redis broker needs a URI, such as \"redis://host:6379/0\""));
         }
         self.setting(uri?, |value| Ok(value.clone()))
     }
@@ -215,7 +218,7 @@ impl Reader<'_> {
         let value = self.value(entry, convert)?;
         let literal = value.as_str().map_or(value.clone(), |text| escape(text).into());
         let written = self.with_variable(entry, &value).map_or(literal, Value::from);
-        Some(Setting { value, written, place: entry.place.clone() })
+        Some(Setting { value, written, location: entry.location.clone() })
     }
 
     /// The entry's own text, if it has a variable and Forebay would read it as `value`.
@@ -229,23 +232,23 @@ impl Reader<'_> {
 
     fn value<T>(&mut self, entry: &Entry, read: impl Fn(&Value) -> Result<T, String>) -> Option<T> {
         let resolved = entry.resolved(self.environment);
-        let outcome = resolved.and_then(|value| read(&value).map_err(|message| entry.place.problem(message)));
+        let outcome = resolved.and_then(|value| read(&value).map_err(|message| entry.location.problem(message)));
         outcome.map_err(|problem| self.draft.errors.push(problem)).ok()
     }
 
     fn table<'e>(&mut self, entry: &'e Entry) -> &'e [Entry] {
         if !entry.is_table() {
-            self.draft.errors.push(entry.place.problem("expected a table"));
+            self.draft.errors.push(entry.location.problem("expected a table"));
         }
         &entry.entries
     }
 
     fn ignore<'k>(&mut self, entry: &Entry, known: impl IntoIterator<Item = &'k str>) {
-        self.draft.warnings.push(entry.place.problem(format!("is ignored: {}", unknown("key", &entry.name, known))));
+        self.draft.warnings.push(entry.location.problem(format!("is ignored: {}", unknown("key", &entry.name, known))));
     }
 
     fn untranslated(&mut self, entry: &Entry, why: &str) {
-        self.draft.notes.push(entry.place.problem(format!("has no equivalent: {why}")));
+        self.draft.notes.push(entry.location.problem(format!("has no equivalent: {why}")));
     }
 }
 

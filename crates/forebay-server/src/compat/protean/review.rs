@@ -45,7 +45,7 @@ impl Domain {
         for (name, handler) in self.handlers.iter().filter(|(name, _)| !classes.contains(&name.as_str())) {
             let guess = nearest(name, classes.iter().copied()).map(|near| format!("; did you mean {near:?}?"));
             let message = "no subscription has this name yet, so these settings wait for one";
-            warnings.push(handler.place.problem(format!("{message}{}", guess.unwrap_or_default())));
+            warnings.push(handler.location.problem(format!("{message}{}", guess.unwrap_or_default())));
         }
         let message = match self.brokers.contains_key(DEFAULT_BROKER) {
             false => "[brokers.default] is not a Redis broker, so the application's events do not reach Forebay",
@@ -54,13 +54,13 @@ impl Domain {
             }
             true => return warnings,
         };
-        warnings.push(self.server.place.problem(message));
+        warnings.push(self.server.location.problem(message));
         warnings
     }
 }
 
 /// Advice for `forebay check`.
-pub(super) fn advice(config: &Config, places: &Locations) -> Vec<Problem> {
+pub(super) fn advice(config: &Config, locations: &Locations) -> Vec<Problem> {
     let mut advice = Vec::new();
     let mut reader_counts: BTreeMap<String, usize> = BTreeMap::new();
     for topic in subscriptions(config).flat_map(|(_, subscription)| subscription.settings.topics) {
@@ -68,7 +68,7 @@ pub(super) fn advice(config: &Config, places: &Locations) -> Vec<Problem> {
     }
     let on_broker = readers_on_broker(config);
     for (name, Resolved { settings, .. }) in subscriptions(config) {
-        let mut advise = |message| advice.push(places.problem(&["subscriptions", name], message));
+        let mut advise = |message| advice.push(locations.problem(&["subscriptions", name], message));
         let is_alone = settings.topics.iter().any(|topic| reader_counts.get(topic) == Some(&1));
         if let Some(cap) = settings.history.filter(|_| is_alone && settings.max_backlog.is_none()) {
             advise(format!(

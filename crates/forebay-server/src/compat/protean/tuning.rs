@@ -74,7 +74,7 @@ pub(super) struct Setting {
     pub value: Value,
     /// The same for `forebay.toml`, still with its variable where that means the same there.
     pub written: Value,
-    pub place: Location,
+    pub location: Location,
 }
 
 /// A profile that a table selects.
@@ -82,7 +82,7 @@ pub(super) struct Setting {
 pub(super) struct Choice {
     /// In lower case.
     pub name: String,
-    pub place: Location,
+    pub location: Location,
     /// Protean's guide shows a spelling that Protean ignores.
     pub honoured_by_protean: bool,
 }
@@ -90,7 +90,7 @@ pub(super) struct Choice {
 /// What the server, a profile or a handler says.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Tuning {
-    pub place: Location,
+    pub location: Location,
     /// For a profile, the one that it inherits.
     pub profile: Option<Choice>,
     /// By Forebay's names.

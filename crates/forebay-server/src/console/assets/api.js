@@ -22,6 +22,7 @@ export class ApiError extends Error {
 }
 
 export const subscriptionPath = (name) => `v1/subscriptions/${encodeURIComponent(name)}`;
+export const lettersPath = (name) => `${subscriptionPath(name)}/dead-letters`;
 export const topicPath = (name) => `v1/topics/${encodeURIComponent(name)}`;
 
 function authorization(secret) {

@@ -22,7 +22,7 @@ function roundUpSeconds(seconds) {
 
 export const COUNTS = { top: (peak) => roundUp(Math.max(peak, 2)), label: short };
 export const RATES = { top: (peak) => roundUp(peak || 2), label: short };
-export const SECONDS = { top: (peak) => roundUpSeconds(Math.max(peak, 1)), label: span };
+const SECONDS = { top: (peak) => roundUpSeconds(Math.max(peak, 1)), label: span };
 export const SHORT_SECONDS = { top: (peak) => roundUpSeconds(Math.max(peak, 0.002)), label: span };
 
 const percent = (share) => `${(share * 100).toFixed(2)}%`;

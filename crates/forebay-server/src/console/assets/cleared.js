@@ -5,7 +5,7 @@ import { changedAddress, currentQuery, subscriptionAddress } from "./address.js"
 import { get, probe } from "./api.js";
 import { h, patch } from "./dom.js";
 import { filters } from "./filters.js";
-import { byCause, causeList, subjectKind, subjectLink } from "./findings.js";
+import { byCause, causeList, subjectLink } from "./findings.js";
 import { count, counted, span, stamp } from "./format.js";
 import { keepLive } from "./live.js";
 import { panel } from "./panel.js";
@@ -26,7 +26,7 @@ const when = ({ since, until }) =>
 function next(finding) {
   const query = { since: iso(Date.parse(finding.since) - LEAD_MS), until: iso(finding.until) };
   const href = subscriptionAddress(finding.subject, "", query);
-  return subjectKind(finding) === "subscription" && h("a.next", { href }, "See the timeline");
+  return finding.subject_kind === "subscription" && h("a.next", { href }, "See the timeline");
 }
 
 function view({ findings, unreachable = [], truncated_before: truncated }) {

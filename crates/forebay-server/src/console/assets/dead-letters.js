@@ -1,13 +1,13 @@
 // A subscription's dead letters: grouped by cause, narrowed to a selection, and redriven or purged.
 
 import { changedAddress, currentQuery, remember } from "./address.js";
-import { get } from "./api.js";
+import { get, lettersPath } from "./api.js";
 import { causeText } from "./attempts.js";
 import { actionButton } from "./dialogs.js";
 import { h, patch } from "./dom.js";
 import { filters } from "./filters.js";
 import { count } from "./format.js";
-import { letterRows, lettersPath } from "./letter.js";
+import { letterRows } from "./letter.js";
 import { pager } from "./pager.js";
 import { panel } from "./panel.js";
 import { badge, empty, section, table, timeOf } from "./parts.js";

@@ -37,6 +37,12 @@ export function actionButton(text, action, look) {
   return button(text, onclick, look);
 }
 
+function showOnce(dialog) {
+  dialog.addEventListener("close", () => dialog.remove());
+  document.body.append(dialog);
+  dialog.showModal();
+}
+
 /** Opens a dialog whose button runs `action(fields)`. A refusal keeps it open, with the cause. */
 export function ask({ title, text, fields, verb, isDestructive, action }) {
   const refusal = h("p.refusal", { role: "alert" });
@@ -60,9 +66,7 @@ export function ask({ title, text, fields, verb, isDestructive, action }) {
   const content = [h("h2", title), about, fields, refusal, h("div.tools", cancel, confirm)];
   const names = { "aria-label": title, "aria-describedby": about.id };
   const dialog = h("dialog", names, form("form.stack", submit, content));
-  dialog.addEventListener("close", () => dialog.remove());
-  document.body.append(dialog);
-  dialog.showModal();
+  showOnce(dialog);
 }
 
 /** Shows a secret, which is gone once the dialog closes. */
@@ -81,7 +85,5 @@ export function reveal(title, text, label, secret) {
     { "aria-label": title },
     form("form.stack", () => dialog.close(), content),
   );
-  dialog.addEventListener("close", () => dialog.remove());
-  document.body.append(dialog);
-  dialog.showModal();
+  showOnce(dialog);
 }

@@ -9,12 +9,11 @@ import { readable } from "./text.js";
 export const SEVERITIES = ["info", "warning", "critical"];
 const SYMPTOMS_SHOWN = 20;
 
-export const subjectKind = (finding) => finding.subject_kind;
 const identity = ({ code, subject }) => `${code} ${subject}`;
 
 /** Those of the whole server, those whose subject is among `subjects[kind]`, and the causes of these. */
 export function findingsOf(findings, subjects) {
-  const isOwn = (it) => subjectKind(it) === "server" || subjects[subjectKind(it)]?.includes(it.subject);
+  const isOwn = (it) => it.subject_kind === "server" || subjects[it.subject_kind]?.includes(it.subject);
   const causes = new Set(findings.filter((it) => isOwn(it) && it.caused_by).map((it) => identity(it.caused_by)));
   return findings.filter((finding) => isOwn(finding) || causes.has(identity(finding)));
 }
@@ -38,7 +37,7 @@ export function byCause(findings) {
 }
 
 export function subjectLink(finding) {
-  const link = { topic: topicLink, subscription: subscriptionLink }[subjectKind(finding)];
+  const link = { topic: topicLink, subscription: subscriptionLink }[finding.subject_kind];
   return link ? link(finding.subject) : h("span.name", finding.subject);
 }
 

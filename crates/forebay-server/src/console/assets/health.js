@@ -2,7 +2,7 @@
 
 import { may, scopes } from "./access.js";
 import { get, probe } from "./api.js";
-import { SEVERITIES, byCause, subjectKind } from "./findings.js";
+import { SEVERITIES, byCause } from "./findings.js";
 import { count, counted } from "./format.js";
 import { droppedLately } from "./discards.js";
 
@@ -98,7 +98,7 @@ export async function loadReport(subscription) {
 /** The report's findings and those that follow from it and from `statuses`: each cause, then its symptoms. */
 export async function judge({ readiness, findings, leftOut }, statuses) {
   const server = { severity: "critical", subject: "this server", subject_kind: "server" };
-  const identity = (it) => `${STATES_BY_CODE[it.code] ?? it.code} ${subjectKind(it) === "server" ? "" : it.subject}`;
+  const identity = (it) => `${STATES_BY_CODE[it.code] ?? it.code} ${it.subject_kind === "server" ? "" : it.subject}`;
   const raised = new Set(findings.map(identity));
   const countedCodes = new Set(leftOut.map(({ code }) => STATES_BY_CODE[code] ?? code));
   const unsaid = (own) => own.filter((finding) => !raised.has(identity(finding)) && !countedCodes.has(finding.code));

@@ -1,7 +1,7 @@
 // One dead letter, and what can be done with it alone.
 
 import { subscriptionAddress } from "./address.js";
-import { post, subscriptionPath } from "./api.js";
+import { lettersPath, post } from "./api.js";
 import { actionButton } from "./dialogs.js";
 import { h } from "./dom.js";
 import { eventDetail, eventRow, traceButton } from "./events.js";
@@ -12,8 +12,6 @@ import { askToRepair } from "./selection.js";
 import { quoted, readable, shortened } from "./text.js";
 
 const PREVIEW_CHARACTERS = 300;
-
-export const lettersPath = (name) => `${subscriptionPath(name)}/dead-letters`;
 
 function actions(name, letter, changed) {
   const ids = [letter.id];

@@ -1,6 +1,6 @@
 // Redriving one dead letter with a corrected body.
 
-import { post, subscriptionPath } from "./api.js";
+import { lettersPath, post } from "./api.js";
 import { base64Of, bodySize, bodyText } from "./body.js";
 import { ask } from "./dialogs.js";
 import { h } from "./dom.js";
@@ -31,7 +31,7 @@ export function askToMend(name, letter, changed) {
       if (!file.name) checkBody(text, type);
       const body = file.name ? { base64: base64Of(new Uint8Array(await file.arrayBuffer())) } : { text };
       const request = { ids: [letter.id], content_type: type.trim() || undefined, ...body };
-      await post(`${subscriptionPath(name)}/dead-letters/redrive`, request);
+      await post(`${lettersPath(name)}/redrive`, request);
       await changed();
       return `Redrove ${letter.id} with its new body.`;
     },

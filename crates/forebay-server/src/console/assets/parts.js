@@ -5,7 +5,7 @@ import { subscriptionAddress, topicAddress } from "./address.js";
 import { h } from "./dom.js";
 import { count, moment, sentence, stamp } from "./format.js";
 
-const NAMES_LISTED = 5;
+export const NAMES_LISTED = 5;
 
 /** Plain text where the token could not follow the link. */
 export const linkIf = (isAllowed, href, content, look) =>

@@ -5,15 +5,15 @@ import { h } from "./dom.js";
 import { ago, count } from "./format.js";
 import { section, table } from "./parts.js";
 
-const tally = (label, field) => ({ label, number: true, cell: (source) => count(source[field]) });
+const countColumn = (label, field) => ({ label, number: true, cell: (source) => count(source[field]) });
 
 const COLUMNS = [
   { label: "Path", cell: ({ name }) => h("code", `/in/${name}`) },
   { label: "Signed as", cell: ({ settings }) => settings.verify },
-  tally("Stored", "stored"),
-  tally("Incomplete", "incomplete"),
-  tally("Duplicates", "duplicates"),
-  tally("Refused", "refused"),
+  countColumn("Stored", "stored"),
+  countColumn("Incomplete", "incomplete"),
+  countColumn("Duplicates", "duplicates"),
+  countColumn("Refused", "refused"),
   { label: "Last stored", cell: (source) => ago(source.last_stored_at) },
 ];
 

@@ -3,7 +3,7 @@
 import { may } from "./access.js";
 import { address, subscriptionAddress } from "./address.js";
 import { h, patch } from "./dom.js";
-import { findingList, subjectKind, subjectLink } from "./findings.js";
+import { findingList, subjectLink } from "./findings.js";
 import { ago, count, rate, size, span, stamp, untilLoss } from "./format.js";
 import { isOutage } from "./health.js";
 import { ledgerSection, lossesSection } from "./ledger.js";
@@ -63,7 +63,7 @@ function figures(status, findings) {
 export function statusTab(name) {
   const [above, timeline, below] = [h("div.stack"), timelineSection(name), h("div.page")];
   const subject = (finding) =>
-    (subjectKind(finding) !== "subscription" || finding.subject !== name) && subjectLink(finding);
+    (finding.subject_kind !== "subscription" || finding.subject !== name) && subjectLink(finding);
   return {
     element: h("div.page", above, timeline.element, below),
     show({ status, findings }) {

@@ -3,7 +3,6 @@
 import { may } from "./access.js";
 import { address } from "./address.js";
 import { h } from "./dom.js";
-import { subjectKind } from "./findings.js";
 import { rate, span, untilLoss } from "./format.js";
 import { harm, isOutage } from "./health.js";
 import { BREAKER_TONES, labelTexts, linkIf, numeric, some, subscriptionLink, tally } from "./parts.js";
@@ -75,7 +74,7 @@ export const SUBSCRIPTION_COLUMNS = [
 /** Gives each subscription its own findings and the outages that reach it, and the harm of the worst. */
 export function withFindings({ subscriptions, topics, findings }) {
   const bySubject = Map.groupBy(findings, (it) =>
-    subjectKind(it) === "server" ? "server" : `${subjectKind(it)} ${it.subject}`,
+    it.subject_kind === "server" ? "server" : `${it.subject_kind} ${it.subject}`,
   );
   const of = (subject) => bySubject.get(subject) ?? [];
   const backends = new Map(topics.map((topic) => [topic.name, topic.backend]));

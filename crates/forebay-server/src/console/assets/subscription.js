@@ -7,7 +7,7 @@ import { attemptsTab } from "./attempts.js";
 import { deadLettersTab } from "./dead-letters.js";
 import { h, patch } from "./dom.js";
 import { endpoint } from "./endpoint.js";
-import { findingsOf, subjectKind } from "./findings.js";
+import { findingsOf } from "./findings.js";
 import { count } from "./format.js";
 import { judge, loadReport } from "./health.js";
 import { keepLive } from "./live.js";
@@ -29,7 +29,7 @@ const TABS = [
 
 async function load(name) {
   const [status, report] = await Promise.all([get(subscriptionPath(name)), loadReport(name)]);
-  const backend = [...new Set(report.findings.filter((it) => subjectKind(it) === "backend").map((it) => it.subject))];
+  const backend = [...new Set(report.findings.filter((it) => it.subject_kind === "backend").map((it) => it.subject))];
   const topics = backend.length > 0 ? (await get("v1/topics")).topics : [];
   const isOwn = (backend) => topics.some((topic) => topic.backend === backend && status.topics.includes(topic.name));
   const subjects = { subscription: [name], topic: status.topics, backend: backend.filter(isOwn) };
@@ -39,7 +39,7 @@ async function load(name) {
 function top({ status, findings }, endpointTools, changed) {
   const { name, topics, mode } = status;
   const target = mode === "push" ? ["pushed to ", h("code", status.settings.target)] : `by ${mode}`;
-  const concernsIt = (finding) => subjectKind(finding) !== "subscription" || finding.subject === name;
+  const concernsIt = (finding) => finding.subject_kind !== "subscription" || finding.subject === name;
   const condition = ([attribute, values]) => h("code", readable(`${attribute} = ${[values].flat().join(" | ")}`));
   const conditions = Object.entries(status.settings.match ?? {}).map(condition);
   const where = conditions.length > 0 && [" where ", joined(conditions)];

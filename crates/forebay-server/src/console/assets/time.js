@@ -12,7 +12,7 @@ export function setServerTime(time) {
 
 export const serverNow = () => Date.now() + offsetMs;
 export const iso = (time) => new Date(time).toISOString().replace(".000Z", "Z");
-export const isDuration = (text = "") => DURATION.test(text);
+const isDuration = (text = "") => DURATION.test(text);
 
 /** The milliseconds since 1970 of a time, or of a duration that long ago. */
 export function instant(text) {

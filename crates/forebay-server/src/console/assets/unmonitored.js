@@ -3,9 +3,7 @@
 import { h } from "./dom.js";
 import { byCause } from "./findings.js";
 import { count, counted } from "./format.js";
-import { badge, joined, subscriptionLink, table } from "./parts.js";
-
-const NAMES_LISTED = 5;
+import { NAMES_LISTED, badge, joined, subscriptionLink, table } from "./parts.js";
 
 /** Causes with their symptoms: `own` are the operator's to mend, and `others` their customers'. */
 export function byOwner(findings) {

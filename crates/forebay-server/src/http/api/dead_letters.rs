@@ -7,8 +7,9 @@ use http::{Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::parameters::PAGE_DEFAULT;
 use super::selection::{listed, with_selection};
-use super::shapes::{Encoding, EncodingQuery, Event, PAGE_DEFAULT, object_answer, page_answer};
+use super::shapes::{Encoding, EncodingQuery, Event, object_answer, page_answer};
 use crate::http::{Access, Answer, Call, Route, json_answer};
 
 const DEAD_LETTERS: &str = "/v1/subscriptions/{subscription}/dead-letters";

@@ -3,17 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use forebay::{ClearedFinding, ClearedFindings, Finding, Severity, Timestamp};
 use forebay_core::diagnosis::{SubjectKind, causes_first};
 use forebay_core::history::finding_identity;
-use forebay_core::time::parse_time;
 use http::{Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
+use super::parameters::{period, refuse_misspelt};
+use crate::http::{Access, Answer, Call, Route, json_answer};
 
 pub fn routes() -> [Route; 1] {
     [Route::new(Method::GET, "/v1/findings", Access::Monitor, findings)
@@ -119,18 +118,9 @@ pub struct ListedFinding {
 }
 
 async fn findings(call: Arc<Call>) -> Answer {
-    // Other parameters are ignored, since callers of this route have always been free to add them.
-    for name in call.query::<std::collections::BTreeMap<String, String>>()?.into_keys() {
-        let known = ["since", "subscription", "per_code"];
-        if let Some(right) = forebay_core::names::nearest(&name, known).filter(|_| !known.contains(&name.as_str())) {
-            return Err(Problem::malformed(format!(
-                "in the query string, `{name}` is unknown; did you mean `{right}`?"
-            )));
-        }
-    }
+    refuse_misspelt(&call, &["since", "subscription", "per_code"])?;
     let FindingsQuery { since, subscription, per_code } = call.query()?;
-    let since = since.map(|text| parse_time(&text, SystemTime::now().into()));
-    let past = match since.transpose().map_err(|error| Problem::unprocessable(error).within("since"))? {
+    let past = match period(since.as_deref(), None)?.0 {
         Some(since) => call.app.engine.cleared_findings(since).await?,
         None => ClearedFindings::default(),
     };

@@ -3,15 +3,13 @@
 use std::fmt::Display;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use forebay::{Action, Attempt, AttemptOutcome, AttemptQuery, AuditEntry, AuditQuery, Cause, Timeline, Timestamp};
-use forebay_core::time::parse_time;
+use forebay::{Action, Attempt, AttemptOutcome, AttemptQuery, AuditEntry, AuditQuery, Cause, Timeline};
 use http::{Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::shapes::PAGE_DEFAULT;
+use super::parameters::{PAGE_DEFAULT, period};
 use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
 
 pub fn routes() -> [Route; 3] {
@@ -117,14 +115,6 @@ fn word<T: FromStr<Err: Display>>(name: &str, text: Option<String>) -> Result<Op
     text.map(|text| text.parse().map_err(|error| Problem::unprocessable(error).within(name))).transpose()
 }
 
-fn period(since: Option<String>, until: Option<String>) -> Result<(Option<Timestamp>, Option<Timestamp>), Problem> {
-    let now = SystemTime::now().into();
-    let time = |name, text: Option<String>| {
-        text.map(|text| parse_time(&text, now).map_err(|error| Problem::unprocessable(error).within(name))).transpose()
-    };
-    Ok((time("since", since)?, time("until", until)?))
-}
-
 async fn attempts(call: Arc<Call>) -> Answer {
     let (asked, may_read): (AttemptsQuery, _) = (call.query()?, call.may_read_events(&call.name));
     if asked.key.is_some() && !may_read {
@@ -136,7 +126,7 @@ async fn attempts(call: Arc<Call>) -> Answer {
     let mut query = AttemptQuery::default();
     (query.event, query.key, query.after) = (asked.event, asked.key, asked.after);
     (query.outcome, query.cause) = (word("outcome", asked.outcome)?, word("cause", asked.cause)?);
-    (query.since, query.until) = period(asked.since, asked.until)?;
+    (query.since, query.until) = period(asked.since.as_deref(), asked.until.as_deref())?;
     let mut page = call.app.engine.attempts(&call.name, query, asked.limit.unwrap_or(PAGE_DEFAULT)).await?;
     if !may_read {
         page.items.iter_mut().for_each(Attempt::redact);
@@ -146,7 +136,7 @@ async fn attempts(call: Arc<Call>) -> Answer {
 
 async fn timeline(call: Arc<Call>) -> Answer {
     let asked: TimelineQuery = call.query()?;
-    let (since, until) = period(asked.since, asked.until)?;
+    let (since, until) = period(asked.since.as_deref(), asked.until.as_deref())?;
     let mut timeline = call.app.engine.timeline(&call.name, since, until).await?;
     if !call.may_read_events(&call.name) {
         timeline.redact();
@@ -162,7 +152,7 @@ async fn audit(call: Arc<Call>) -> Answer {
     let mut query = AuditQuery::default();
     (query.subject, query.actor, query.after) = (asked.subject, asked.actor, asked.after);
     query.action = word("action", asked.action)?;
-    (query.since, query.until) = period(asked.since, asked.until)?;
+    (query.since, query.until) = period(asked.since.as_deref(), asked.until.as_deref())?;
     let page = call.app.engine.audit(query, asked.limit.unwrap_or(PAGE_DEFAULT)).await?;
     json_answer(StatusCode::OK, &AuditPage { entries: page.items, next: page.next })
 }

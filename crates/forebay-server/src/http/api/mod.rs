@@ -7,6 +7,7 @@ pub mod findings;
 pub mod history;
 pub mod lab;
 pub mod operations;
+mod parameters;
 pub mod probes;
 pub mod publish;
 pub mod repairs;

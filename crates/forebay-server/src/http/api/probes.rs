@@ -177,10 +177,6 @@ impl ReadinessChecks {
     }
 }
 
-fn shows_checks(call: &Call) -> bool {
-    call.caller.is_monitor()
-}
-
 fn code(status: &str) -> StatusCode {
     if status == "ok" { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
 }
@@ -188,7 +184,7 @@ fn code(status: &str) -> StatusCode {
 async fn live(call: Arc<Call>) -> Answer {
     let stuck_workers = Some(call.app.engine.health().stuck_workers).filter(|stuck| !stuck.is_empty());
     let (status, event_loop) = if stuck_workers.is_none() { ("ok", "responsive") } else { ("unavailable", "stuck") };
-    let checks = shows_checks(&call).then_some(LivenessChecks { event_loop, stuck_workers });
+    let checks = call.caller.is_monitor().then_some(LivenessChecks { event_loop, stuck_workers });
     json_answer(code(status), &Liveness { status, checks })
 }
 
@@ -199,7 +195,7 @@ async fn ready(call: Arc<Call>) -> Answer {
         Some(Some(_problem)) => "degraded",
         _ => "ok",
     };
-    let checks = shows_checks(&call).then(|| ReadinessChecks::new(call.app.engine.monitored_snapshot(), stopping));
+    let checks = call.caller.is_monitor().then(|| ReadinessChecks::new(call.app.engine.monitored_snapshot(), stopping));
     json_answer(code(status), &Readiness { status, checks })
 }
 

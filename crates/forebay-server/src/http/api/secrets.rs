@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use forebay::Timestamp;
 use forebay_core::settings::parse_duration;
-use http::header::CACHE_CONTROL;
-use http::{HeaderValue, Method, StatusCode};
+use http::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
+use super::shapes::secret_answer;
+use crate::http::{Access, Answer, Call, Problem, Route};
 
 const OVERLAP_DEFAULT: &str = "24h";
 
@@ -49,7 +49,5 @@ async fn rotate(call: Arc<Call>) -> Answer {
     let overlap = overlap.map_err(|why| Problem::unprocessable(why).within("overlap"))?;
     let rotated = call.engine().rotate_secret(&call.name, overlap).await?;
     let (signing_secret, overlap_ends_at) = (rotated.signing_secret.expose().into(), rotated.overlap_ends_at);
-    let mut answer = json_answer(StatusCode::OK, &RotatedSecret { signing_secret, overlap_ends_at })?;
-    answer.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    Ok(answer)
+    secret_answer(&RotatedSecret { signing_secret, overlap_ends_at })
 }

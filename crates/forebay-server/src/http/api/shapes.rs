@@ -9,17 +9,16 @@ use forebay::compute::{self, Subject};
 use forebay::{Applied, Page, Timestamp, wire};
 use forebay_core::settings::key::Key;
 use forebay_core::settings::keys;
-use http::StatusCode;
-use serde::{Deserialize, Deserializer};
+use http::header::CACHE_CONTROL;
+use http::{HeaderValue, StatusCode};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use utoipa::openapi::schema::{AdditionalProperties, SchemaType};
 use utoipa::openapi::{ObjectBuilder, RefOr, Schema};
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
-use crate::http::{Problem, raw_json_answer};
-
-pub const PAGE_DEFAULT: usize = 100;
+use crate::http::{Answer, Problem, json_answer, raw_json_answer};
 
 /// An event. Its body is in exactly one of `data`, `text` and `base64`.
 #[derive(ToSchema)]
@@ -143,6 +142,13 @@ pub fn object_answer(write_fields: impl FnOnce(&mut Vec<u8>)) -> Response {
     write_fields(&mut out);
     out.push(b'}');
     raw_json_answer(StatusCode::OK, out)
+}
+
+/// An answer that holds a secret, which no cache may keep.
+pub fn secret_answer(value: &impl Serialize) -> Answer {
+    let mut answer = json_answer(StatusCode::OK, value)?;
+    answer.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    Ok(answer)
 }
 
 pub fn applied_status(applied: Applied) -> StatusCode {

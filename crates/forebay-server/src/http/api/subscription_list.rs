@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use forebay::{State, SubscriptionPage, SubscriptionQuery, SubscriptionStatus};
-use forebay_core::names::nearest;
 use futures_util::stream;
 use http::{Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::parameters::refuse_misspelt;
 use crate::http::{Access, Answer, Call, Problem, Route, json_answer, raw_json_answer};
 
 /// A longer list without a `limit` is sent as it is made, in parts of this many.
@@ -65,18 +65,11 @@ fn read_query(call: &Call) -> Result<SubscriptionQuery, Problem> {
         call.caller.query(Access::ConsumeOrManage)
     };
     (query.limit, query.after, query.topic, query.state, query.search) = (limit, after, topic, state, search);
-    for (name, value) in call.query::<Vec<(String, String)>>()? {
-        if name == "label" {
-            let malformed = || Problem::malformed("in the query string, `label` must be NAME:VALUE");
-            query
-                .labels
-                .push(value.split_once(':').map(|(name, value)| (name.into(), value.into())).ok_or_else(malformed)?);
-        // Other parameters are ignored, since callers of this route have always been free to add them.
-        } else if let Some(meant) = nearest(&name, PARAMETERS).filter(|_| !PARAMETERS.contains(&&*name)) {
-            return Err(Problem::malformed(format!(
-                "in the query string, `{name}` is unknown; did you mean `{meant}`?"
-            )));
-        }
+    refuse_misspelt(call, &PARAMETERS)?;
+    for (_, label) in call.query::<Vec<(String, String)>>()?.into_iter().filter(|(name, _)| name == "label") {
+        let malformed = || Problem::malformed("in the query string, `label` must be NAME:VALUE");
+        let (name, value) = label.split_once(':').ok_or_else(malformed)?;
+        query.labels.push((name.into(), value.into()));
     }
     Ok(query)
 }

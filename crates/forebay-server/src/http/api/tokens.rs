@@ -8,18 +8,17 @@ use forebay::{Action, Error, SettingError, Table, Timestamp};
 use forebay_core::matching::Match;
 use forebay_core::names::check_name;
 use forebay_core::settings::kinds::{Kind, Span};
-use http::header::CACHE_CONTROL;
-use http::{HeaderValue, Method, StatusCode};
+use http::{Method, StatusCode};
 use serde::Serialize;
 use serde_json::json;
 use utoipa::openapi::{RefOr, Schema};
 use utoipa::{PartialSchema, ToSchema};
 
-use super::shapes::{any_value, keys_schema};
+use super::shapes::{any_value, keys_schema, secret_answer};
 use crate::config::{SCOPE_KEYS, Scopes, covers};
 use crate::http::caller::Grant;
 use crate::http::expiring::{Claims, SECRET_BYTES_MAX};
-use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
+use crate::http::{Access, Answer, Call, Problem, Route};
 
 const EXPIRES_IN: &str = "expires_in";
 const LIFE: Span = Span(Duration::from_millis(1)..=Duration::from_secs(366 * 86_400));
@@ -92,9 +91,7 @@ async fn issue(call: Arc<Call>) -> Answer {
 
     let (console_path, warnings) = (format!("/#/?token={secret}"), warnings(&scopes));
     let token = IssuedToken { secret, name, expires_at, scopes: claims.scopes, console_path, warnings };
-    let mut answer = json_answer(StatusCode::OK, &token)?;
-    answer.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    Ok(answer)
+    secret_answer(&token)
 }
 
 fn too_long() -> Problem {

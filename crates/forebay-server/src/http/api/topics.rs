@@ -2,18 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use axum::response::IntoResponse;
 use forebay::{Applied, Attempt, Browse, Selection, Timestamp, TopicStatus, wire};
-use forebay_core::time::parse_time;
 use http::{Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::shapes::{
-    Encoding, EncodingQuery, Event, PAGE_DEFAULT, TopicSettings, applied_status, object_answer, page_answer,
-};
+use super::parameters::{PAGE_DEFAULT, period};
+use super::shapes::{Encoding, EncodingQuery, Event, TopicSettings, applied_status, object_answer, page_answer};
 use crate::config::inline_schema;
 use crate::http::{Access, Answer, Call, Problem, Route, json_answer};
 
@@ -100,14 +97,9 @@ struct BrowseQuery {
 
 impl BrowseQuery {
     fn selection(&self) -> Result<Selection, Problem> {
-        let now = Timestamp::from(SystemTime::now());
-        let time = |name, text: &Option<String>| {
-            let parsed = text.as_deref().map(|text| parse_time(text, now)).transpose();
-            parsed.map_err(|why| Problem::unprocessable(why).within(name))
-        };
         let mut selection = Selection::default();
         (selection.key, selection.filter) = (self.key.clone(), self.filter.clone());
-        (selection.since, selection.until) = (time("since", &self.since)?, time("until", &self.until)?);
+        (selection.since, selection.until) = period(self.since.as_deref(), self.until.as_deref())?;
         Ok(selection)
     }
 }
