@@ -17,7 +17,7 @@ pub struct EventSelection {
     /// Only events with this key
     #[arg(long)]
     key: Option<String>,
-    /// Only what failed (in a replay: was published) from this time on, such as 2026-01-31T09:00:00Z or 12h ago
+    /// Only what was published (a dead letter: failed) from this time on, such as 2026-01-31T09:00:00Z or 12h ago
     #[arg(long, value_name = "TIME", value_parser = time_text)]
     pub since: Option<String>,
     /// Only up to this time
