@@ -228,6 +228,12 @@ pub struct FeedSpec {
     pub lease: Option<Arc<dyn Lease>>,
 }
 
+impl FeedSpec {
+    pub fn new(subscription: impl Into<String>, start: Start) -> Self {
+        Self { subscription: subscription.into(), group: None, start, sealed: false, is_routed: false, lease: None }
+    }
+}
+
 pub struct Attached {
     pub feed: Box<dyn Feed>,
     pub initial: InitialState,

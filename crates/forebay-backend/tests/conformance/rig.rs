@@ -128,7 +128,7 @@ impl Rig {
             self.leases.lock().insert(label.into(), owned.clone());
             lease = Some(owned);
         }
-        FeedSpec { subscription, group: None, start, sealed: false, is_routed: false, lease }
+        FeedSpec { lease, ..FeedSpec::new(subscription, start) }
     }
 
     pub async fn reader(&self, topic: &Arc<dyn Topic>, label: &str) -> Reader {

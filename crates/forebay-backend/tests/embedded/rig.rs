@@ -24,14 +24,7 @@ pub async fn open(directory: &Path, set: impl FnOnce(&mut TopicSettings)) -> (St
 }
 
 pub fn subscription(name: &str) -> FeedSpec {
-    FeedSpec {
-        subscription: name.into(),
-        group: None,
-        start: Start::Earliest,
-        sealed: false,
-        is_routed: false,
-        lease: None,
-    }
+    FeedSpec::new(name, Start::Earliest)
 }
 
 pub async fn attach(topic: &Arc<dyn Topic>, name: &str) -> Attached {

@@ -79,13 +79,5 @@ impl SubscriptionConfig {
 }
 
 pub(crate) fn feed_spec(name: &str, settings: &SubscriptionSettings) -> FeedSpec {
-    let SubscriptionSettings { group, start, .. } = settings;
-    FeedSpec {
-        subscription: name.to_string(),
-        group: group.clone(),
-        start: *start,
-        sealed: false,
-        is_routed: false,
-        lease: None,
-    }
+    FeedSpec { group: settings.group.clone(), ..FeedSpec::new(name, settings.start) }
 }

@@ -21,14 +21,7 @@ async fn round_trip(rig: &Rig, backend: &dyn Backend) {
     // A new broker's first handshake can outlast a request.
     let topic = until("the topic to open", async || backend.open_topic(&rig.name, spec.clone()).await.ok()).await;
     let lease = Some(own(backend, &rig.name, "http://127.0.0.1:1").await);
-    let spec = FeedSpec {
-        subscription: rig.name.clone(),
-        group: None,
-        start: Start::Earliest,
-        sealed: false,
-        is_routed: false,
-        lease,
-    };
+    let spec = FeedSpec { lease, ..FeedSpec::new(&rig.name, Start::Earliest) };
     let mut reader = Reader::new(topic.attach(spec).await.unwrap());
     publish(&topic, 0..3).await;
     let held = reader.expect(0..3).await;

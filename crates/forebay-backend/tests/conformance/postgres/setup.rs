@@ -111,14 +111,7 @@ pub async fn open(backend: &Postgres, name: &str) -> Arc<dyn Topic> {
 }
 
 pub fn feed_spec(subscription: &str) -> FeedSpec {
-    FeedSpec {
-        subscription: subscription.into(),
-        group: None,
-        start: Start::Earliest,
-        sealed: false,
-        is_routed: false,
-        lease: None,
-    }
+    FeedSpec::new(subscription, Start::Earliest)
 }
 
 pub async fn attach(topic: &Arc<dyn Topic>, subscription: &str) -> Reader {

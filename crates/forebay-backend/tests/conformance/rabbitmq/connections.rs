@@ -127,14 +127,7 @@ async fn an_owner_that_goes_silent_is_succeeded_and_settles_nothing() {
     let (silent, subscription) = (rig.connect(&relay.url, &[]), rig.subscription("a"));
     let topic = silent.open_topic(&rig.name, topic_spec(&[], |_| {})).await.unwrap();
     let lease = own(&*silent, &subscription, "http://127.0.0.1:2").await;
-    let spec = FeedSpec {
-        subscription,
-        group: None,
-        start: Start::Earliest,
-        sealed: false,
-        is_routed: false,
-        lease: Some(lease.clone()),
-    };
+    let spec = FeedSpec { lease: Some(lease.clone()), ..FeedSpec::new(subscription, Start::Earliest) };
     let mut stale = Reader::new(topic.attach(spec).await.unwrap());
     publish(&topic, 0..3).await;
     let held = stale.take(2).await;

@@ -21,14 +21,7 @@ struct Primary {
 }
 
 fn spec(subscription: &str) -> FeedSpec {
-    FeedSpec {
-        subscription: subscription.into(),
-        group: None,
-        start: Start::Latest,
-        sealed: false,
-        is_routed: false,
-        lease: None,
-    }
+    FeedSpec::new(subscription, Start::Latest)
 }
 
 async fn attach(topic: &Arc<dyn Topic>, subscription: &str) -> Reader {

@@ -40,14 +40,7 @@ async fn attach(backend: &Arc<dyn Backend>, topic: &Arc<dyn Topic>) -> Reader {
     let Claim::Owned(lease) = backend.coordinator().unwrap().claim("s", "http://127.0.0.1:1").await.unwrap() else {
         panic!("the subscription is taken")
     };
-    let spec = FeedSpec {
-        subscription: "s".into(),
-        group: None,
-        start: Start::Earliest,
-        sealed: false,
-        is_routed: false,
-        lease: Some(lease),
-    };
+    let spec = FeedSpec { lease: Some(lease), ..FeedSpec::new("s", Start::Earliest) };
     Reader::new(topic.attach(spec).await.unwrap())
 }
 
@@ -101,14 +94,7 @@ async fn the_least_rights_reach_another_database_and_a_missing_one_stops_an_atta
     let topic = backend.open_topic("orders", topic_spec(&[], |_| {})).await.unwrap();
     let client = Client::connect(&format!("redis://{}", server.address)).await.unwrap();
     client.tell("ACL SETUSER forebay -xgroup|create").await;
-    let spec = FeedSpec {
-        subscription: "s".into(),
-        group: None,
-        start: Start::Earliest,
-        sealed: false,
-        is_routed: false,
-        lease: None,
-    };
+    let spec = FeedSpec::new("s", Start::Earliest);
     let command = topic.attach(spec.clone()).await.err().unwrap();
     for (refusal, reason) in [(other_key, "key"), (command, "command")] {
         let why = refusal.to_string();
@@ -252,8 +238,7 @@ async fn idle_subscriptions_cost_no_commands_of_their_own() {
     let topic = backend.open_topic("orders", topic_spec(&[], |_| {})).await.unwrap();
     let mut readers = Vec::new();
     for index in 0..50 {
-        let (subscription, start) = (format!("s{index}"), Start::Earliest);
-        let spec = FeedSpec { subscription, group: None, start, sealed: false, is_routed: false, lease: None };
+        let spec = FeedSpec::new(format!("s{index}"), Start::Earliest);
         readers.push(Reader::new(topic.attach(spec).await.unwrap()));
     }
     publish(&topic, 0..1).await;
