@@ -61,6 +61,26 @@ async fn a_deleted_subscription_gives_returned_messages_back_to_their_queue() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn returned_messages_go_back_to_a_full_queue_once_each() {
+    for kind in ["classic", "quorum"] {
+        let (rig, native) = start().await;
+        let returned = format!("forebay.returned/{}", rig.name);
+        native.declare(&rig.name, table([("x-max-length", LongInt(4)), ("x-overflow", text("reject-publish"))])).await;
+        native.declare(&returned, table([("x-queue-type", text(kind))])).await;
+        native.fill(&returned, 0..10).await;
+        let topic = queue_topic(&rig).await;
+        for fitting in [0..4, 4..8, 8..10] {
+            let deleted = topic.delete_subscription(rig.feed_spec("a", Start::Earliest).await).await;
+            assert_eq!(deleted.is_ok(), fitting.end == 10, "{kind}: {deleted:?}");
+            for number in fitting {
+                assert_eq!(native.get(&rig.name).await.data, number.to_string().as_bytes(), "{kind}");
+            }
+        }
+        assert_eq!(native.ready(&rig.name).await, 0);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_queue_with_a_length_limit_still_refuses_its_producers() {
     // Each body has three bytes.
     for (kind, limit, is_group) in [
