@@ -120,9 +120,9 @@ fn either_server_tells_what_an_event_went_through(store: Store) {
 }
 
 fn a_finding_is_published_once_whoever_sees_it(store: Store) {
-    let config = format!("{SHORT_WINDOW}[topics.quiet]\nexpect_every = \"2s\"\n");
-    let (mut first, second) = (store.server(&config), store.server(&config));
-    first.publish("quiet", json!({}));
+    let (mut first, second) = (store.server(SHORT_WINDOW), store.server(SHORT_WINDOW));
+    // It never has an event, so its silence has one beginning and no end.
+    first.put("/v1/topics/quiet").json(json!({"expect_every": "1s"})).ok();
     make(&first, "s", json!({"topics": ["t"], "max_attempts": 1}));
     first.publish("t", json!({}));
     first.nack("s", &first.take("s", 1), "no");
@@ -130,7 +130,7 @@ fn a_finding_is_published_once_whoever_sees_it(store: Store) {
         until("each to see the silence", || server.log().contains("topic-quiet"));
     }
     until("the raises", || {
-        published(&second, "dead-letters", "s").len() + published(&second, "topic-quiet", "quiet").len() >= 2
+        !published(&second, "dead-letters", "s").is_empty() && !published(&second, "topic-quiet", "quiet").is_empty()
     });
     first.stop();
     until("the heir to see the dead letter", || second.log().contains("dead-letters"));
