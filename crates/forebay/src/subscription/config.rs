@@ -18,6 +18,14 @@ pub(crate) struct Link {
     pub membership: Option<Arc<Membership>>,
 }
 
+/// By identity: a topic that was made anew, or a membership with another `match`, is another link.
+impl PartialEq for Link {
+    fn eq(&self, other: &Self) -> bool {
+        let parts = |link: &Self| (Arc::as_ptr(&link.topic), link.is_former, link.membership.as_ref().map(Arc::as_ptr));
+        parts(self) == parts(other)
+    }
+}
+
 impl Link {
     pub fn needs_lease(&self) -> bool {
         self.topic.kind.is_shared() && (!self.is_former || self.topic.kind.keeps_former_feeds())

@@ -148,8 +148,7 @@ impl Subscription {
         let mut guard = self.state.lock();
         let state = &mut *guard;
         let links = links(&self.this, &self.services.routers, &entry, find, Some(state));
-        let route = |link: &Link| (Arc::as_ptr(&link.topic), link.is_former, link.membership.as_ref().map(Arc::as_ptr));
-        let is_rerouted = !links.iter().map(route).eq(state.links.iter().map(route));
+        let is_rerouted = links != state.links;
         // A worker then stores how far the old `match` has got, and takes the change as it would if it had never slept.
         if state.is_placed
             && state.may_attach()
@@ -162,9 +161,8 @@ impl Subscription {
             self.unload(state);
         }
         // Whoever still holds an older configuration keeps its memberships alive.
-        let is_kept =
-            |old: &Membership| links.iter().flat_map(|link| &link.membership).any(|new| std::ptr::eq(old, &**new));
-        state.memberships().filter(|old| !is_kept(old)).for_each(Membership::retire);
+        let dropped = state.links.iter().filter(|old| !links.contains(old));
+        dropped.filter_map(|old| old.membership.as_deref()).for_each(Membership::retire);
         (state.entry, state.links) = (entry, links);
         if let Some(running) = &mut state.worker {
             running.config = Arc::new(SubscriptionConfig::new(&state.entry, &state.links, Detail::None));
