@@ -147,19 +147,22 @@ pub async fn map<I: Send + 'static, T: Send + 'static>(
     run_pieces(subject, piece).await
 }
 
-/// What [`Filter::accepts`] says of each event.
-pub async fn accepted(
+/// The items whose events the filter accepts. One on which it fails is not among them.
+pub(crate) async fn accepted<T>(
     subject: Subject,
-    filter: &Filter,
     topic: &str,
-    events: Vec<Arc<Event>>,
-) -> Vec<Result<bool, String>> {
-    let (filter, topic) = (filter.clone(), topic.to_owned());
+    filter: Option<&Filter>,
+    items: Vec<T>,
+    event_of: impl Fn(&T) -> Arc<Event>,
+) -> Vec<T> {
+    let Some(filter) = filter.cloned() else { return items };
+    let (topic, events) = (topic.to_owned(), items.iter().map(event_of).collect());
     let each = move |event: &Arc<Event>, effort: Effort| {
         let data = if filter.reads_data() { Some(effort.parse(&event.body)?) } else { None };
         filter.accepts_within(&topic, event, data.as_deref(), effort.steps())
     };
-    map(subject, events, each).await
+    let verdicts = map(subject, events, each).await;
+    items.into_iter().zip(verdicts).filter(|(_, verdict)| *verdict == Ok(true)).map(|(item, _)| item).collect()
 }
 
 async fn once<T: Send + 'static>(subject: Subject, effort: Effort, work: impl FnOnce() -> T + Send + 'static) -> T {

@@ -63,15 +63,7 @@ impl Forebay {
 /// An event on which the filter fails is not taken.
 async fn positions_taken(subject: Subject, topic: &str, selector: &Selector, events: &[Arc<Event>]) -> Vec<usize> {
     let positions: Vec<_> = (0..events.len()).filter(|position| selector.takes_event(&events[*position])).collect();
-    let Some(filter) = &selector.filter else { return positions };
-    let candidates = positions.iter().map(|position| events[*position].clone()).collect();
-    let verdicts = compute::accepted(subject, filter, topic, candidates).await;
-    positions
-        .into_iter()
-        .zip(verdicts)
-        .filter(|(_, verdict)| *verdict == Ok(true))
-        .map(|(position, _)| position)
-        .collect()
+    compute::accepted(subject, topic, selector.filter.as_ref(), positions, |position| events[*position].clone()).await
 }
 
 fn has_many_bytes(events: &[Arc<Event>]) -> bool {

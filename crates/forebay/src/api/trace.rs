@@ -158,9 +158,9 @@ async fn ending(
         (None, _) if !config.settings().matches(event) => Ending::Filtered,
         (None, None) => delivered,
         (None, Some(filter)) => {
-            let verdicts =
-                compute::accepted(Subject::new("trace", &config.name), filter, &topic.name, vec![event.clone()]).await;
-            if verdicts == [Ok(true)] { delivered } else { Ending::Filtered }
+            let (subject, events) = (Subject::new("trace", &config.name), vec![event.clone()]);
+            let accepted = compute::accepted(subject, &topic.name, Some(filter), events, Arc::clone).await;
+            if accepted.is_empty() { Ending::Filtered } else { delivered }
         }
     };
     ending.as_str()

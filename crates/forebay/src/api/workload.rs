@@ -68,10 +68,7 @@ impl Forebay {
                 timeout(BROKER_WAIT, self.browse(topic, Browse::Last, EVENTS_SAMPLED)).await.ok()?.ok()?.items;
             let read = events.len();
             events.retain(|event| settings.matches(event));
-            let Some(filter) = &settings.filter else { return Some((read, events)) };
-            let verdicts = compute::accepted(subject, filter, topic, events.clone()).await;
-            let taken = events.into_iter().zip(verdicts).filter(|(_, it)| *it == Ok(true));
-            Some((read, taken.map(|(event, _)| event).collect()))
+            Some((read, compute::accepted(subject, topic, settings.filter.as_ref(), events, Arc::clone).await))
         };
         let topics = config.topics.iter().take(TOPICS_SAMPLED);
         let samples: Vec<_> = topics.map(|topic| newest(&topic.name)).collect();

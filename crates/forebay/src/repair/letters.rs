@@ -7,7 +7,7 @@ use forebay_backend::{LetterPage, LetterQuery, LetterReader, RepairStep, StoredL
 use forebay_core::event::EventId;
 use forebay_core::repair::{Groups, LetterKey, Remaining, SMALL_REPAIR, Selection, Selector};
 
-use super::{filter, selector, subject, take_step};
+use super::{selector, subject, take_step};
 use crate::compute;
 use crate::error::Result;
 use crate::subscription::Subscription;
@@ -99,17 +99,15 @@ impl LetterScan {
         });
         let (letters, filter) = (selecting.await, self.selector.filter.as_ref());
         let mut letters =
-            filter::accepted(subject, &self.topic.name, filter, letters, |stored| &stored.letter.event).await;
+            compute::accepted(subject, &self.topic.name, filter, letters, |stored| stored.letter.event.clone()).await;
         for Spared { after, through, ids, selector } in &self.spared {
             let is_due = |StoredLetter { key, letter, .. }: &&StoredLetter| {
                 let has_id = ids.as_ref().is_none_or(|ids| ids.contains(&letter.event.id));
                 Some(*key) > *after && key <= through && has_id && selector.takes_letter(letter)
             };
-            let due = letters.iter().filter(is_due).map(|stored| (stored.key, stored.letter.event.clone())).collect();
-            let due =
-                filter::accepted(subject, &self.topic.name, selector.filter.as_ref(), due, |due: &(LetterKey, _)| {
-                    &due.1
-                });
+            let due = letters.iter().filter(is_due).map(|stored| (stored.key, stored.letter.event.clone()));
+            let (due, filter) = (Vec::from_iter(due), selector.filter.as_ref());
+            let due = compute::accepted(subject, &self.topic.name, filter, due, |(_, event)| event.clone());
             let due: HashSet<_> = due.await.into_iter().map(|(key, _)| key).collect();
             letters.retain(|stored| !due.contains(&stored.key));
         }

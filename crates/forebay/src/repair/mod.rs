@@ -3,7 +3,6 @@
 //! Every action first counts its selection, which also fixes its bounds. A small one is then done before the answer.
 //! Any other is stored with the subscription's feeds, and goes on in the background on whichever server attaches them.
 
-mod filter;
 mod letters;
 mod part;
 mod replay;

@@ -9,7 +9,8 @@ use forebay_core::event::{Event, EventId};
 use forebay_core::repair::{EXCLUDED_MAX, Remaining, RemainingEvents, Selection, Selector};
 use forebay_core::time::Timestamp;
 
-use super::{filter, subject};
+use super::subject;
+use crate::compute;
 use crate::error::Result;
 use crate::subscription::Subscription;
 use crate::topic::Topic;
@@ -31,7 +32,7 @@ impl EventScan {
         let (subject, config) = (subject(&self.subscription), self.subscription.config());
         events.retain(|event| config.settings().matches(event) && self.selector.takes_event(event));
         for filter in [&self.selector.filter, &config.settings().filter] {
-            events = filter::accepted(subject, &self.topic.name, filter.as_ref(), events, |event| event).await;
+            events = compute::accepted(subject, &self.topic.name, filter.as_ref(), events, Arc::clone).await;
         }
         events
     }
