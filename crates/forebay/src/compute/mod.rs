@@ -5,10 +5,9 @@
 //! that was too little. Trivial pieces so never leave the caller's thread, and since each greater effort has threads of
 //! its own, a piece never waits for one that is far larger. Those threads work in short slices, and give each to the
 //! [`Subject`] that has lately had least.
-//!
-//! The pool belongs to the process, as the processors do. Its threads start when needed and end when idle.
 
-use std::collections::{HashMap, VecDeque};
+mod pool;
+
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -16,25 +15,13 @@ use std::time::{Duration, Instant};
 use forebay_core::event::Event;
 use forebay_core::filter::Filter;
 use forebay_core::json::{Document, Recent, Shared};
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::oneshot;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// A slice ends with the first piece that ends after this.
 const INLINE_SLICE: Duration = Duration::from_micros(200);
 const SLICE: Duration = Duration::from_millis(1);
-/// What each subject has had is halved this often.
-const HALF_LIFE: Duration = Duration::from_secs(1);
-const FORGOTTEN_BELOW: Duration = Duration::from_micros(10);
-const IDLE_MAX: Duration = Duration::from_secs(2);
-const THREADS_PER_EFFORT_MAX: usize = 4;
-const STACK_BYTES: usize = 8 * 1024 * 1024;
 
-static POOLS: LazyLock<[Pool; 3]> = LazyLock::new(|| {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    [Effort::Short, Effort::Medium, Effort::Long]
-        .map(|effort| Pool::new(effort, (cores / 2).clamp(1, THREADS_PER_EFFORT_MAX)))
-});
 static PARSED: LazyLock<Recent> = LazyLock::new(Recent::default);
 
 /// Whom work is for. Subjects share the threads equally, however many jobs each has.
@@ -199,151 +186,6 @@ async fn submit<T: Send + 'static>(
         let _ = reply.take()?.send(outcome);
         None
     };
-    pool(effort).push(subject, Box::new(job));
+    pool::submit(subject, effort, Box::new(job));
     outcome.await.expect("a job is dropped only once it has answered").unwrap_or_else(|panic| resume_unwind(panic))
-}
-
-/// Does one slice, and gives the effort of the next if there is one.
-type Job = Box<dyn FnMut(Effort) -> Option<Effort> + Send>;
-
-fn pool(effort: Effort) -> &'static Pool {
-    &POOLS[effort as usize - Effort::Short as usize]
-}
-
-/// The threads of one effort.
-struct Pool {
-    effort: Effort,
-    threads_max: usize,
-    state: Mutex<State>,
-    has_jobs: Condvar,
-}
-
-struct State {
-    queue: FairQueue<Job>,
-    threads: usize,
-}
-
-impl Pool {
-    fn new(effort: Effort, threads_max: usize) -> Self {
-        let state = Mutex::new(State { queue: FairQueue::new(Instant::now()), threads: 0 });
-        Self { effort, threads_max, state, has_jobs: Condvar::new() }
-    }
-
-    fn push(&'static self, subject: Subject, job: Job) {
-        let mut state = self.state.lock();
-        state.queue.push(subject, job);
-        if self.has_jobs.notify_one() || state.threads == self.threads_max {
-            return;
-        }
-        let thread = std::thread::Builder::new().name("forebay-compute".into()).stack_size(STACK_BYTES);
-        match thread.spawn(|| self.serve()) {
-            Ok(_) => state.threads += 1,
-            Err(error) if state.threads == 0 => {
-                tracing::warn!("cannot start a thread for filters and schemas, so the caller's does the work: {error}");
-                self.drain(&mut state);
-            }
-            Err(_) => {}
-        }
-    }
-
-    fn serve(&self) {
-        // On Linux this is the thread's alone, and elsewhere the whole process's.
-        #[cfg(target_os = "linux")]
-        if self.effort == Effort::Long {
-            let _ = rustix::process::nice(5);
-        }
-        let mut state = self.state.lock();
-        loop {
-            self.drain(&mut state);
-            if self.has_jobs.wait_for(&mut state, IDLE_MAX).timed_out() && state.queue.is_empty() {
-                break;
-            }
-        }
-        state.threads -= 1;
-        drop(state);
-        if POOLS.iter().all(|pool| pool.state.lock().threads == 0) {
-            PARSED.clear();
-        }
-    }
-
-    fn drain(&self, state: &mut MutexGuard<'_, State>) {
-        while let Some((subject, mut job)) = state.queue.pop(Instant::now()) {
-            let began = Instant::now();
-            let again = MutexGuard::unlocked(state, || match job(self.effort)? {
-                effort if effort == self.effort => Some(job),
-                effort => {
-                    pool(effort).push(subject, job);
-                    None
-                }
-            });
-            state.queue.charge(subject, began.elapsed());
-            again.into_iter().for_each(|job| state.queue.push(subject, job));
-        }
-    }
-}
-
-/// The next job is one of the subject that has lately had the least time. A subject's own jobs take turns.
-struct FairQueue<J> {
-    waiting: HashMap<Subject, VecDeque<J>>,
-    had: HashMap<Subject, Duration>,
-    halved_at: Instant,
-}
-
-impl<J> FairQueue<J> {
-    fn new(now: Instant) -> Self {
-        Self { waiting: HashMap::new(), had: HashMap::new(), halved_at: now }
-    }
-
-    fn is_empty(&self) -> bool {
-        self.waiting.is_empty()
-    }
-
-    fn push(&mut self, subject: Subject, job: J) {
-        self.waiting.entry(subject).or_default().push_back(job);
-    }
-
-    fn pop(&mut self, now: Instant) -> Option<(Subject, J)> {
-        if now.duration_since(self.halved_at) >= HALF_LIFE {
-            self.halved_at = now;
-            self.had.retain(|_, had| {
-                *had /= 2;
-                *had >= FORGOTTEN_BELOW
-            });
-        }
-        let (&subject, jobs) = self.waiting.iter_mut().min_by_key(|(subject, _)| self.had.get(subject))?;
-        let job = jobs.pop_front()?;
-        if jobs.is_empty() {
-            self.waiting.remove(&subject);
-        }
-        Some((subject, job))
-    }
-
-    fn charge(&mut self, subject: Subject, time: Duration) {
-        *self.had.entry(subject).or_default() += time;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_subject_that_has_had_least_goes_next_however_many_jobs_the_others_have() {
-        let (now, [heavy, light]) = (Instant::now(), ["heavy", "light"].map(|name| Subject::new("test", name)));
-        let mut queue = FairQueue::new(now);
-        (0..100).for_each(|job| queue.push(heavy, job));
-        queue.charge(heavy, SLICE * 3);
-        (100..110).for_each(|job| queue.push(light, job));
-        let mut next = || queue.pop(now).inspect(|(subject, _)| queue.charge(*subject, SLICE * 2)).unwrap().1;
-        assert_eq!([(); 6].map(|()| next()), [100, 101, 0, 102, 1, 103]);
-    }
-
-    #[test]
-    fn what_a_subject_had_long_ago_is_forgotten() {
-        let (now, subject) = (Instant::now(), Subject::new("test", "old"));
-        let mut queue = FairQueue::<()>::new(now);
-        queue.charge(subject, Duration::from_secs(1));
-        (1..=20).for_each(|halvings| assert!(queue.pop(now + HALF_LIFE * halvings).is_none()));
-        assert!(queue.had.is_empty());
-    }
 }
