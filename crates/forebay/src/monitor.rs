@@ -33,7 +33,7 @@ pub(crate) struct Surveyor {
     pub subscriptions: Subscriptions,
     pub scheduler: Arc<Scheduler>,
     /// For the room on its disk.
-    pub data_dir: Arc<Store>,
+    pub embedded: Arc<Store>,
     pub history: History,
     pub monitor: Mutex<Monitor>,
 }
@@ -68,7 +68,7 @@ impl Surveyor {
             has_more: self.scheduler.has_more_to_survey(),
             topics: self.topics.views(),
             backends: self.backends.views(),
-            disk: self.data_dir.disk(),
+            disk: self.embedded.disk(),
             draining: self.subscriptions.is_left_drained(),
             unmonitored_refused: called
                 .filter(|it| !it.entry().definition.is_monitored)

@@ -14,7 +14,7 @@ use sha2::{Sha256, Sha512};
 use crate::error::{Error, Result};
 
 /// What a request says of itself.
-struct Claim {
+struct Signed {
     /// What is signed before the body.
     preamble: String,
     /// In seconds since 1970.
@@ -43,34 +43,34 @@ type Checked<T = ()> = std::result::Result<T, String>;
 
 /// No error quotes the request: whoever sent it is unknown, and findings repeat these words.
 fn verify(rule: &Verification, now: Timestamp, headers: &HeaderMap, body: &[u8]) -> Checked {
-    let claim = match rule.scheme {
-        Scheme::Stripe => stripe_claim(headers)?,
-        Scheme::StandardWebhooks => standard_claim(headers)?,
-        Scheme::GitHub => plain_claim(headers, "X-Hub-Signature-256", "sha256=", Encoding::Hex)?,
+    let signed = match rule.scheme {
+        Scheme::Stripe => read_stripe(headers)?,
+        Scheme::StandardWebhooks => read_standard(headers)?,
+        Scheme::GitHub => read_plain(headers, "X-Hub-Signature-256", "sha256=", Encoding::Hex)?,
         Scheme::Hmac => {
             let [name, prefix] = [&rule.header, &rule.prefix].map(|text| text.as_deref().unwrap_or_default());
-            plain_claim(headers, name, prefix, rule.encoding)?
+            read_plain(headers, name, prefix, rule.encoding)?
         }
     };
-    if let Some(seconds) = claim.signed_at {
+    if let Some(seconds) = signed.signed_at {
         check_time(Timestamp::from_millis(seconds.saturating_mul(1000)), now, rule.tolerance)?;
     }
-    if claim.signatures.is_empty() {
+    if signed.signatures.is_empty() {
         return Err("the webhook has no signature of the expected form".into());
     }
     let is_signed_with = match rule.algorithm {
-        Algorithm::Sha1 => Claim::is_signed_with::<Hmac<Sha1>>,
-        Algorithm::Sha256 => Claim::is_signed_with::<Hmac<Sha256>>,
-        Algorithm::Sha512 => Claim::is_signed_with::<Hmac<Sha512>>,
+        Algorithm::Sha1 => Signed::is_signed_with::<Hmac<Sha1>>,
+        Algorithm::Sha256 => Signed::is_signed_with::<Hmac<Sha256>>,
+        Algorithm::Sha512 => Signed::is_signed_with::<Hmac<Sha512>>,
     };
     let mut keys = rule.secrets.iter().filter_map(|secret| rule.scheme.key_of(secret).ok());
-    match keys.any(|key| is_signed_with(&claim, &key, body)) {
+    match keys.any(|key| is_signed_with(&signed, &key, body)) {
         true => Ok(()),
         false => Err("the signature is not that of this body under any of the source's secrets".into()),
     }
 }
 
-impl Claim {
+impl Signed {
     /// The body is hashed once however many signatures there are, and each is compared in constant time.
     fn is_signed_with<M: Mac + KeyInit + Clone>(&self, key: &[u8], body: &[u8]) -> bool {
         let Ok(mac) = M::new_from_slice(key) else { return false };
@@ -80,30 +80,30 @@ impl Claim {
 }
 
 /// `t=SECONDS,v1=HEX`, with a `v1` for each of the endpoint's secrets.
-fn stripe_claim(headers: &HeaderMap) -> Checked<Claim> {
+fn read_stripe(headers: &HeaderMap) -> Checked<Signed> {
     let header = only(headers, "Stripe-Signature")?;
     let values = |name: &'static str| header.split(',').filter_map(move |item| item.trim().strip_prefix(name));
     let time = values("t=").next().unwrap_or_default();
-    Ok(Claim {
+    Ok(Signed {
         preamble: format!("{time}."),
         signed_at: Some(seconds(time, "Stripe-Signature")?),
         signatures: values("v1=").filter_map(|text| decode(text, Encoding::Hex)).collect(),
     })
 }
 
-fn standard_claim(headers: &HeaderMap) -> Checked<Claim> {
+fn read_standard(headers: &HeaderMap) -> Checked<Signed> {
     let signatures = only(headers, "webhook-signature")?.split(' ').filter_map(|item| item.strip_prefix("v1,"));
     let (id, time) = (only(headers, "webhook-id")?, only(headers, "webhook-timestamp")?);
-    Ok(Claim {
+    Ok(Signed {
         preamble: format!("{id}.{time}."),
         signed_at: Some(seconds(time, "webhook-timestamp")?),
         signatures: signatures.filter_map(|text| decode(text, Encoding::Base64)).collect(),
     })
 }
 
-fn plain_claim(headers: &HeaderMap, name: &str, prefix: &str, encoding: Encoding) -> Checked<Claim> {
+fn read_plain(headers: &HeaderMap, name: &str, prefix: &str, encoding: Encoding) -> Checked<Signed> {
     let signature = only(headers, name)?.strip_prefix(prefix).and_then(|text| decode(text, encoding));
-    Ok(Claim { preamble: String::new(), signed_at: None, signatures: signature.into_iter().collect() })
+    Ok(Signed { preamble: String::new(), signed_at: None, signatures: signature.into_iter().collect() })
 }
 
 /// With two of them, the one that is checked might not be the one that an expression reads.

@@ -60,7 +60,7 @@ impl Writers {
         self.batch_bytes
     }
 
-    fn within(&self, limit: usize) -> KafkaResult<Arc<Writer>> {
+    fn writer_for(&self, limit: usize) -> KafkaResult<Arc<Writer>> {
         let mut sizes = std::iter::successors(Some(self.batch_bytes), |size| Some(size / 4).filter(|size| *size > 0));
         let size = sizes.find(|size| *size <= limit).unwrap_or(1);
         Ok(match self.by_size.lock().entry(size) {
@@ -81,7 +81,7 @@ impl Writers {
 
     /// As [`Writer::write`], with a report on each record. A record over `batch_bytes` is a batch by itself.
     pub async fn write(&self, topic: &str, records: Vec<Outgoing>, batch_bytes: usize) -> KafkaResult<Reports> {
-        self.within(batch_bytes)?.write_each(topic, records).await
+        self.writer_for(batch_bytes)?.write_each(topic, records).await
     }
 }
 

@@ -48,7 +48,7 @@ impl Postgres {
         Ok(backend)
     }
 
-    /// Connects, and makes or migrates the schema. [`Error::Invalid`] is a fault that waiting will not mend, and
+    /// Connects, and makes or migrates the schema. [`Error::Invalid`] is a fault that waiting will not fix, and
     /// [`Error::Store`] a schema that this version is too old for.
     pub async fn check(&self) -> Result<()> {
         self.database().check().await

@@ -56,9 +56,9 @@ impl Progress {
 }
 
 #[derive(Clone)]
-struct Source(Arc<Mutex<Export>>);
+struct SharedExport(Arc<Mutex<Export>>);
 
-impl Source {
+impl SharedExport {
     async fn read<T: Send + 'static>(&self, read: impl FnOnce(&Export) -> Result<T> + Send + 'static) -> Result<T> {
         let export = self.0.clone();
         blocking(move || read(&export.lock())).await
@@ -74,7 +74,7 @@ pub async fn migrate(
     report: impl FnMut(u64, u64),
 ) -> Result<Migrated> {
     let data_dir = data_dir.to_owned();
-    let source = Source(Arc::new(Mutex::new(blocking(move || Export::open(&data_dir)).await?)));
+    let source = SharedExport(Arc::new(Mutex::new(blocking(move || Export::open(&data_dir)).await?)));
     let postgres = Postgres::connect(to, "")?;
     let copied = copy(&source, &postgres, adapt, report).await;
     postgres.stop().await;
@@ -82,7 +82,7 @@ pub async fn migrate(
 }
 
 async fn copy(
-    source: &Source,
+    source: &SharedExport,
     postgres: &Postgres,
     adapt: impl FnOnce(Vec<Record>) -> Result<Vec<Record>>,
     mut report: impl FnMut(u64, u64),

@@ -80,10 +80,10 @@ impl Peers {
     /// The other server that has just said that it owns the subscription.
     pub fn owner(&self, subscription: &str) -> Option<String> {
         let received = self.received.lock();
-        let coordinator = received
+        let owners = received
             .values()
             .filter(|(at, announcement)| at.elapsed() < TRUST_TIME && announcement.owns.contains(subscription));
-        coordinator.max_by_key(|(at, _)| *at).map(|(_, announcement)| announcement.url.clone())
+        owners.max_by_key(|(at, _)| *at).map(|(_, announcement)| announcement.url.clone())
     }
 
     pub fn own(self: &Arc<Self>, subscription: &str) {

@@ -106,7 +106,7 @@ impl Parts {
             backends: backends.clone(),
             topics: topics.clone(),
             subscriptions: subscriptions.clone(),
-            data_dir: embedded.clone(),
+            embedded: embedded.clone(),
             history: history.clone(),
             monitor: Mutex::default(),
         });

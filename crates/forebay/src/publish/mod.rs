@@ -85,7 +85,7 @@ async fn reserve(bounds: &[Arc<BlockingBound>], size: Size, patience: Duration) 
     let first_that_says = |wanted| bounds.iter().find(|bound| bound.admission(size) == wanted);
     let mut has_waited = false;
     loop {
-        BlockingBound::catch_up(bounds, std::mem::replace(&mut has_waited, true)).await?;
+        BlockingBound::read_backlogs(bounds, std::mem::replace(&mut has_waited, true)).await?;
         if let Some(bound) = first_that_says(Admission::Never) {
             let (events, bytes, name) = (size.events, size.bytes, &bound.subscription);
             return Err(Error::TooLarge(format!(

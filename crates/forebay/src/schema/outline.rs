@@ -48,8 +48,8 @@ impl Outline {
             0 => too_costly(),
             _ => format!("the schema nests more than {LEVELS_MAX} levels deep, following each $ref"),
         })?;
-        let mut rehearsal = CompileCostEstimate { steps, compiled: HashSet::new(), compiling: Vec::new() };
-        rehearsal.target(&top, 0, 0).ok_or_else(too_costly)?;
+        let mut estimate = CompileCostEstimate { steps, compiled: HashSet::new(), compiling: Vec::new() };
+        estimate.target(&top, 0, 0).ok_or_else(too_costly)?;
         Ok(outline)
     }
 

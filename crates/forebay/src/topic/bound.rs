@@ -89,7 +89,7 @@ impl BlockingBound {
 
     /// Reads the backlogs of those that are not attached here, with one call to each back end. Publishers
     /// that have waited share one another's answers.
-    pub async fn catch_up(bounds: &[Arc<Self>], has_waited: bool) -> backend::Result<()> {
+    pub async fn read_backlogs(bounds: &[Arc<Self>], has_waited: bool) -> backend::Result<()> {
         let due = bounds.iter().filter_map(|bound| {
             let mut account = bound.account.lock();
             let is_recent = has_waited && account.asked_at.is_some_and(|at| at.elapsed() < STORED_GAP);

@@ -82,7 +82,7 @@ pub(crate) struct Topic {
     preparing: tokio::sync::Mutex<Option<(backend::Error, Instant)>>,
     preparation_wanted: Notify,
     is_missing: AtomicBool,
-    announced_facts: Mutex<TopicFacts>,
+    told_facts: Mutex<TopicFacts>,
     routing: RwLock<Option<Arc<Routing>>>,
 }
 
@@ -102,7 +102,7 @@ impl Topic {
             preparing: tokio::sync::Mutex::default(),
             preparation_wanted: Notify::new(),
             is_missing: AtomicBool::new(false),
-            announced_facts: Mutex::default(),
+            told_facts: Mutex::default(),
             routing: RwLock::default(),
         }
     }
@@ -189,7 +189,7 @@ impl Topic {
         let published = self.note_presence(self.prepared().await?.append(events).await)?;
         let routing = self.routing.read().clone();
         if let Some(routing) = routing.filter(|routing| routing.is_behind()) {
-            Box::pin(routing.catch_up()).await;
+            Box::pin(routing.wait_for_router()).await;
         }
         Ok(published)
     }
@@ -291,7 +291,7 @@ impl Topic {
     /// Whether the facts differ from when this was last asked, so that its subscriptions must be told.
     pub fn take_facts_changed(&self) -> bool {
         let facts = self.facts().unwrap_or_default();
-        std::mem::replace(&mut *self.announced_facts.lock(), facts) != facts
+        std::mem::replace(&mut *self.told_facts.lock(), facts) != facts
     }
 
     /// `None` if it has been deleted.

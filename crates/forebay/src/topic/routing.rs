@@ -27,7 +27,7 @@ impl Routing {
         self.routed_to.has_changed().is_ok() && *self.routed_to.borrow() < end
     }
 
-    pub(super) async fn catch_up(&self) {
+    pub(super) async fn wait_for_router(&self) {
         let (end, mut routed_to) = (self.extent.borrow().end.seq, self.routed_to.clone());
         let _ = timeout(WAIT_MAX, routed_to.wait_for(|seq| *seq >= end)).await;
     }

@@ -1,4 +1,4 @@
-//! The driver's errors, as sentences for users. [`Error::Invalid`] here is a fault that only an operator can mend.
+//! The driver's errors, as sentences for users. [`Error::Invalid`] here is a fault that only an operator can fix.
 
 use std::error::Error as _;
 
@@ -101,7 +101,7 @@ impl Names {
     }
 }
 
-/// To a caller the back end is down, whoever has to mend it.
+/// To a caller the back end is down, whoever has to fix it.
 pub fn as_outage(error: Error) -> Error {
     if let Error::Invalid(why) = error { Error::Unavailable(why) } else { error }
 }

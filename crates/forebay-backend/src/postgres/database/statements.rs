@@ -94,7 +94,7 @@ impl Database {
         self.pool.drop_connections();
     }
 
-    /// Gives [`crate::Error::Invalid`] for a fault that waiting will not mend.
+    /// Gives [`crate::Error::Invalid`] for a fault that waiting will not fix.
     pub async fn check(&self) -> Result<()> {
         let (pooled, deadline) = self.get().await?;
         let sql = pooled.expand(

@@ -11,15 +11,15 @@ use super::chunk::Chunk;
 const BYTES_MAX: usize = 8 * 1024 * 1024;
 
 /// A log's number in this process, and the database's run. Within one run a committed chunk never changes.
-pub type Source = (usize, i64);
+pub type LogKey = (usize, i64);
 
 #[derive(Default)]
 pub struct Cache(Mutex<Chunks>);
 
 #[derive(Default)]
 struct Chunks {
-    chunks: BTreeMap<(Source, Seq), Arc<Chunk>>,
-    oldest_first: VecDeque<(Source, Seq)>,
+    chunks: BTreeMap<(LogKey, Seq), Arc<Chunk>>,
+    oldest_first: VecDeque<(LogKey, Seq)>,
     bytes: usize,
 }
 
@@ -29,14 +29,14 @@ fn cost(chunk: &Chunk) -> usize {
 }
 
 impl Cache {
-    pub fn get(&self, source: Source, seq: Seq) -> Option<Arc<Chunk>> {
+    pub fn get(&self, log: LogKey, seq: Seq) -> Option<Arc<Chunk>> {
         let cached = self.0.lock();
-        let (_, chunk) = cached.chunks.range((source, 0)..=(source, seq)).next_back()?;
+        let (_, chunk) = cached.chunks.range((log, 0)..=(log, seq)).next_back()?;
         chunk.holds(seq).then(|| chunk.clone())
     }
 
-    pub fn insert(&self, source: Source, chunk: Arc<Chunk>) {
-        let (key, mut cached) = ((source, chunk.start.seq), self.0.lock());
+    pub fn insert(&self, log: LogKey, chunk: Arc<Chunk>) {
+        let (key, mut cached) = ((log, chunk.start.seq), self.0.lock());
         if cost(&chunk) > BYTES_MAX / 4 || cached.chunks.contains_key(&key) {
             return;
         }

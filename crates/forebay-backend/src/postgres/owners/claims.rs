@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::lease::{AT_ONCE, Attempt, Holder, PostgresLease, UNSYNCED};
+use super::lease::{AT_ONCE, ClaimAttempt, Holder, PostgresLease, UNSYNCED};
 use super::others::{Claimant, Others, PROCESS};
 use crate::grouped::Call;
 use crate::postgres::database::{Columns, Database, Sql, each};
@@ -99,7 +99,7 @@ impl Holders {
         );
         let first_token = unique_number();
         let attempt = |(name, token): (&&str, i64)| {
-            Some(Attempt { holder: holder.clone(), subscription: (*name).into(), token, is_over: false.into() })
+            Some(ClaimAttempt { holder: holder.clone(), subscription: (*name).into(), token, is_over: false.into() })
         };
         let mut attempts = Vec::from_iter(names.iter().zip(first_token..).map(attempt));
         let (mut claims, mut held) = (each(&names, |_| Claim::Held(None)), Vec::new());

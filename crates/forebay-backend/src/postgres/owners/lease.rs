@@ -79,14 +79,14 @@ impl Holder {
 }
 
 /// One attempt to take a subscription. Dropping it has the lease released, even if its answer never came.
-pub struct Attempt {
+pub struct ClaimAttempt {
     pub holder: Arc<Holder>,
     pub subscription: String,
     pub token: i64,
     pub is_over: AtomicBool,
 }
 
-impl Drop for Attempt {
+impl Drop for ClaimAttempt {
     fn drop(&mut self) {
         // The leases of a holder that has lapsed go with it.
         if !*self.is_over.get_mut() && self.holder.is_valid() {
@@ -96,7 +96,7 @@ impl Drop for Attempt {
 }
 
 /// If it fails or is dropped, the next renewal tries again.
-struct Release(Attempt);
+struct Release(ClaimAttempt);
 
 impl Call for Release {
     type Output = ();
@@ -110,7 +110,7 @@ impl Call for Release {
 }
 
 pub struct PostgresLease {
-    pub attempt: Attempt,
+    pub attempt: ClaimAttempt,
     pub epoch: u64,
     pub control: Mutex<Option<String>>,
 }
@@ -130,7 +130,7 @@ impl Lease for PostgresLease {
     }
 
     async fn save_control(&self, control: Option<String>) -> Result<()> {
-        let Attempt { holder, subscription, token, .. } = &self.attempt;
+        let ClaimAttempt { holder, subscription, token, .. } = &self.attempt;
         let update =
             "UPDATE {schema}.leases SET control = $3 WHERE subscription = $1 AND token = $2 AND holder IS NOT NULL
             RETURNING set_config('synchronous_commit', 'on', true)";
@@ -143,9 +143,9 @@ impl Lease for PostgresLease {
     }
 
     async fn release(&self) {
-        let Attempt { holder, subscription, token, is_over } = &self.attempt;
+        let ClaimAttempt { holder, subscription, token, is_over } = &self.attempt;
         is_over.store(true, Ordering::Relaxed);
-        let attempt = Attempt {
+        let attempt = ClaimAttempt {
             holder: holder.clone(),
             subscription: subscription.clone(),
             token: *token,

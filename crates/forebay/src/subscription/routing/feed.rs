@@ -14,7 +14,7 @@ use forebay_core::routing::Router;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::{Listener, Membership, Reader, announce};
+use super::{Listener, Membership, Reader, advance_extent};
 
 /// How long a pull's feed waits for a scan that has yet to find anything, so that the first pull is not empty.
 const SCAN_WAIT: Duration = Duration::from_millis(500);
@@ -59,7 +59,7 @@ impl Membership {
         if waits_for_scan {
             let _ = timeout(SCAN_WAIT, self.first_news()).await;
         }
-        announce(&mut shared.router.lock(), id).ok_or_else(lost_place)?;
+        advance_extent(&mut shared.router.lock(), id).ok_or_else(lost_place)?;
         let extent = route.extent.subscribe();
         initial.extent = *extent.borrow();
         Ok(Attached { feed: Box::new(RoutedFeed { inner: feed, route }), initial, extent })
@@ -101,7 +101,7 @@ impl FeedRoute {
             // Only now, when the status shows that they were read.
             router.handle_read(id, cursor);
             if needs_latest || must_store {
-                announce(router, id);
+                advance_extent(router, id);
             }
             let through = self.extent.borrow().end;
             // One more, from which the back end learns the age of the oldest that stays unread.

@@ -155,7 +155,7 @@ impl Shared {
 }
 
 /// Moves the extent of a member's feed up to where its matches are known. `None` if it has no feed.
-fn announce(router: &mut Router<Reader>, id: MemberId) -> Option<&mut Listener> {
+fn advance_extent(router: &mut Router<Reader>, id: MemberId) -> Option<&mut Listener> {
     let through = router.through(id)?;
     let listener = router.handle(id)?.feed.as_deref_mut()?;
     listener.extent.send_if_modified(|extent| {

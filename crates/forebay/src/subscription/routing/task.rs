@@ -11,7 +11,7 @@ use forebay_core::routing::{MemberId, ScanRead};
 use tokio::time::{sleep, timeout};
 
 use super::feed::lost_place;
-use super::{OpenLog, Shared, announce};
+use super::{OpenLog, Shared, advance_extent};
 
 const READ_EVENTS_MAX: u64 = 2048;
 const STORE_GAP: Duration = Duration::from_secs(1);
@@ -121,8 +121,9 @@ impl Shared {
         *last_failure = None;
         let sleepers = self.change(|router| {
             let matched = router.handle_events(clock::steady(), read, slice.start, &slice.events);
-            let asleep =
-                |id| if announce(router, id).is_some() { None } else { Some(router.handle(id)?.subscription.clone()) };
+            let asleep = |id| {
+                if advance_extent(router, id).is_some() { None } else { Some(router.handle(id)?.subscription.clone()) }
+            };
             Vec::from_iter(matched.into_iter().filter_map(asleep))
         });
         sleepers.iter().filter_map(Weak::upgrade).for_each(|subscription| subscription.wake_if_due());
