@@ -38,6 +38,10 @@ impl Error {
     pub(crate) fn feed_ended() -> Self {
         Self::Unavailable("the feed has ended, and must be attached afresh".into())
     }
+
+    pub(crate) fn bad_cursor() -> Self {
+        Self::Invalid("after must be the \"next\" of an earlier page".into())
+    }
 }
 
 impl From<BadChange> for Error {

@@ -36,7 +36,7 @@ pub use catalog_store::{CatalogStore, MIGRATED_KIND, MIGRATING_KIND, Record};
 pub use error::{Error, Result};
 pub use history::{HistoryBatch, HistoryFile, HistoryStore};
 pub use repair::{Finished, LetterPage, LetterQuery, LetterReader, RepairStep, StoredLetter};
-pub use shared_store::{Changes, RecordKey, Revision, SharedCatalog, SharedStore, Writes};
+pub use shared_store::{Changes, Revision, SharedCatalog, SharedStore, Writes};
 pub use traits::*;
 
 /// As [`connect`], for the back end that is a server's store.

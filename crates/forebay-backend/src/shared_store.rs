@@ -32,14 +32,12 @@ impl Revision {
     }
 }
 
-/// Names a record by its kind and its name.
-pub type RecordKey = (String, String);
-
 /// Records to add or replace, and records to delete.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Writes {
     pub saved: Vec<Record>,
-    pub deleted: Vec<RecordKey>,
+    /// Each by its kind and its name.
+    pub deleted: Vec<(String, String)>,
     /// A store whose feeds outlive their topics deletes this subscription's together with the records.
     pub deleted_subscription: Option<String>,
 }

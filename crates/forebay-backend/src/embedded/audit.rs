@@ -37,8 +37,7 @@ fn append(db: &Connection, entry: &AuditEntry) -> Result<()> {
 }
 
 fn list(db: &Connection, query: AuditQuery, limit: usize) -> Result<Page<AuditEntry>> {
-    let not_a_cursor = |_| Error::Invalid("after must be the \"next\" of an earlier page".into());
-    let before = query.after.map_or(Ok(i64::MAX), |after| after.parse()).map_err(not_a_cursor)?;
+    let before = query.after.map_or(Ok(i64::MAX), |after| after.parse()).map_err(|_| Error::bad_cursor())?;
     let with_the_server = |names: Vec<String>| serde_json::Value::from_iter(names.into_iter().chain([String::new()]));
     // The "+" keeps SQLite from the index by age, which would have it sort all that it finds.
     let conditions: [(&str, Option<Value>); 7] = [

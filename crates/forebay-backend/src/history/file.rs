@@ -179,8 +179,7 @@ impl HistoryStore for HistoryFile {
     }
 
     async fn attempts(&self, subscription: &str, query: AttemptQuery, limit: usize) -> Result<Page<Attempt>> {
-        let before = query.after.as_deref().map_or(Ok(Cursor::END), str::parse);
-        let before = before.map_err(|()| Error::Invalid("after must be the \"next\" of an earlier page".into()))?;
+        let before = Cursor::of(&query)?;
         let subscription = subscription.to_owned();
         self.read(move |db| reads::attempts(db, &subscription, &query, before, limit)).await
     }

@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::fmt;
-use std::str::FromStr;
 
 use forebay_core::history::{Attempt, AttemptQuery, Incident, Period, Run, TimelineBuilder};
 use forebay_core::time::Timestamp;
@@ -10,7 +9,7 @@ use rusqlite::{Connection, Result};
 
 use super::chunks::{ATTEMPTS, INCIDENTS, SAMPLES, records, stored_level};
 use super::codec::{get_attempt, get_sample, signature_test};
-use crate::{PAGE_BYTES_MAX, Page};
+use crate::{Error, PAGE_BYTES_MAX, Page};
 
 const STREAM: &str = "(SELECT id FROM streams WHERE kind = ?1 AND subject = ?2)";
 
@@ -22,21 +21,19 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    pub const END: Self = Self { chunk: i64::MAX, position: usize::MAX };
+    /// Where the query's page begins.
+    pub fn of(query: &AttemptQuery) -> crate::Result<Self> {
+        let Some(after) = &query.after else { return Ok(Self { chunk: i64::MAX, position: usize::MAX }) };
+        let parse = |(chunk, position): (&str, &str)| {
+            Some(Self { chunk: chunk.parse().ok()?, position: position.parse().ok()? })
+        };
+        after.split_once('-').and_then(parse).ok_or_else(Error::bad_cursor)
+    }
 }
 
 impl fmt::Display for Cursor {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}-{}", self.chunk, self.position)
-    }
-}
-
-impl FromStr for Cursor {
-    type Err = ();
-
-    fn from_str(text: &str) -> Result<Self, ()> {
-        let (chunk, position) = text.split_once('-').ok_or(())?;
-        Ok(Self { chunk: chunk.parse().map_err(drop)?, position: position.parse().map_err(drop)? })
     }
 }
 

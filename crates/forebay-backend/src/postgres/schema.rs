@@ -45,7 +45,7 @@ pub(super) fn expand(sql: &str, schema: &str) -> String {
 }
 
 /// Takes each step that is still missing. It must run in one transaction.
-pub(super) fn steps() -> String {
+fn steps() -> String {
     let step = |(Step { name, sql, oldest_server }, version): (&Step, usize)| {
         format!(
             "\nDO $step$ BEGIN\nIF EXISTS (SELECT FROM {{schema}}.migrations WHERE version = {version}) THEN RETURN; END IF;\n\

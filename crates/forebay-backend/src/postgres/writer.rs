@@ -1,20 +1,17 @@
 //! Group commit: the publishes that arrive during one transaction go together in the next.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use forebay_core::event::{NewEvent, Published};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::timeout;
 
-use super::database::timed_out;
+use super::database::within_patience;
 use super::log::{Appender, Incoming};
 use super::shared::Shared;
 use crate::{Error, Result};
 
 /// A commit takes no further publish once it has this much.
 const COMMIT_BYTES: usize = 8 * 1024 * 1024;
-const PATIENCE: Duration = Duration::from_millis(9500);
 
 type Reply = oneshot::Sender<Result<Vec<Published>>>;
 
@@ -47,7 +44,7 @@ impl Writer {
         let (reply, answer) = oneshot::channel();
         let _ = self.0.send(Job { topic: topic.into(), events, reply });
         let closed = |_| Error::Unavailable("the back end is closed".into());
-        timeout(PATIENCE, answer).await.map_err(|_| timed_out())?.map_err(closed)?
+        within_patience(async { answer.await.map_err(closed)? }).await
     }
 }
 

@@ -22,6 +22,7 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 const HEARTBEAT_SECONDS: u16 = 5;
 
 pub const BLOCKED: &str = "RabbitMQ has raised a memory or disk alarm, and takes no publishes until it clears";
+pub const CLOSED: &str = "the connection to RabbitMQ has been closed";
 
 pub const ACCESS_REFUSED: u16 = 403;
 pub const NOT_FOUND: u16 = 404;
@@ -178,7 +179,7 @@ impl ManagedConnection {
             return Ok(connection);
         }
         if self.closed.load(Ordering::Relaxed) {
-            return Err(AmqpError::new("the connection to RabbitMQ has been closed"));
+            return Err(AmqpError::new(CLOSED));
         }
         if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| at.elapsed() < RECONNECT_PAUSE) {
             return Err(error.clone());

@@ -47,7 +47,7 @@ pub async fn run(reader: Arc<QueueReader>) {
     };
     let error = match reader.stop.run_until_cancelled(task.run()).await {
         Some(Err(error)) => error,
-        _ => Error::Unavailable("the connection to RabbitMQ has been closed".into()),
+        _ => Error::Unavailable(connection::CLOSED.into()),
     };
     reader.fail(error);
     // Before the consumer is dropped: cancelling it would return what is on its way ahead of what is held.

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use lapin::Channel;
 use parking_lot::Mutex;
 
-use super::connection::{AmqpError, AmqpResult, Endpoint, ManagedConnection, call};
+use super::connection::{AmqpError, AmqpResult, CLOSED, Endpoint, ManagedConnection, call};
 use super::open_connection::OpenConnection;
 
 const CONNECTIONS_MAX: usize = 1000;
@@ -63,7 +63,7 @@ impl ConnectionPool {
     /// The connection at `index`, which is added if it is the next.
     fn member(&self, members: &mut Members, index: usize) -> AmqpResult<Arc<ManagedConnection>> {
         if members.closed {
-            return Err(AmqpError::new("the connection to RabbitMQ has been closed"));
+            return Err(AmqpError::new(CLOSED));
         }
         if index == CONNECTIONS_MAX {
             return Err(AmqpError::new(format!("{index} connections have no channel left; raise channel_max")));

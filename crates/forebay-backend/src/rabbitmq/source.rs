@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use compact_str::ToCompactString;
-use forebay_core::capability::{BackendKind, Capability};
+use forebay_core::capability::Capability;
 use forebay_core::event::{Event, EventId};
 use forebay_core::feed::{DeadLetter, Found, SeekTo, Tries};
 use forebay_core::ledger::{Loss, LossReason};
@@ -28,6 +28,7 @@ use super::reader::{QueueReader, ReaderOptions};
 use super::scan::Scan;
 use super::shared::Shared;
 use super::state::{JournalEntry, SavedState};
+use super::topic::unsupported;
 use super::window::PrefetchWindow;
 use super::{consumer_task, layout};
 use crate::broker::{AttachedSource, BrokerChange, Received, Source, Totals};
@@ -364,7 +365,7 @@ impl Source for RabbitSource {
     }
 
     async fn seek(&mut self, _to: SeekTo) -> Result<()> {
-        Err(Error::Unsupported(BackendKind::RabbitMq.refusal(Capability::Seek)))
+        unsupported(Capability::Seek)
     }
 
     async fn seek_back(&mut self, to: SeekTo) -> Result<()> {
@@ -376,7 +377,7 @@ impl Source for RabbitSource {
     }
 
     async fn finished(&mut self, _ids: Vec<EventId>) -> Result<Vec<Finished>> {
-        Err(Error::Unsupported(BackendKind::RabbitMq.refusal(Capability::Replay)))
+        unsupported(Capability::Replay)
     }
 
     fn repairs(&self) -> Arc<[Repair]> {
@@ -390,7 +391,7 @@ impl Source for RabbitSource {
             RepairStep::Redrive(keys) => self.redrive(&keys, None).await?,
             RepairStep::Replace(key, event) => self.redrive(&[key], Some(&event)).await?,
             RepairStep::Purge(keys) => self.letters.purge(&keys).await.inspect(|count| self.totals.purge(*count))?,
-            RepairStep::Replay(_) => return Err(Error::Unsupported(BackendKind::RabbitMq.refusal(Capability::Replay))),
+            RepairStep::Replay(_) => return unsupported(Capability::Replay),
         };
         if let Some(repairs) = repairs {
             (self.repairs, self.repairs_unsaved) = (repairs, true);

@@ -71,7 +71,7 @@ fn address(name: &str, spec: &TopicSpec) -> Result<ShortString> {
     chosen_name(spec.settings.broker_name.as_deref().unwrap_or(name))
 }
 
-fn unsupported<T>(capability: Capability) -> Result<T> {
+pub(super) fn unsupported<T>(capability: Capability) -> Result<T> {
     Err(Error::Unsupported(BackendKind::RabbitMq.refusal(capability)))
 }
 

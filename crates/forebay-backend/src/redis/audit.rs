@@ -37,7 +37,7 @@ impl AuditStore for RedisAudit {
 
     async fn audit(&self, query: AuditQuery, limit: usize) -> Result<Page<AuditEntry>> {
         if !query.after.as_deref().is_none_or(is_entry_id) {
-            return Err(Error::Invalid("after must be the \"next\" of an earlier page".into()));
+            return Err(Error::bad_cursor());
         }
         let oldest = query.since.map_or(0, |since| (since - CLOCK_SLACK).as_millis());
         let (mut items, mut bytes, mut before) = (Vec::new(), 0, query.after.clone());

@@ -4,6 +4,7 @@ use std::error::Error as _;
 
 use tokio_postgres::error::SqlState;
 
+use super::quoted;
 use crate::Error;
 
 /// What `current_run` raises for a server that is too old.
@@ -23,10 +24,6 @@ fn cause(error: &tokio_postgres::Error) -> String {
         (None, Some(source)) => source.to_string(),
         (None, None) => error.to_string(),
     }
-}
-
-fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
 }
 
 pub fn is_of_tls(error: &tokio_postgres::Error) -> bool {

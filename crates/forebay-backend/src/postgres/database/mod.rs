@@ -8,6 +8,5 @@ mod statements;
 mod tls;
 mod values;
 
-pub use errors::timed_out;
 pub use statements::{Database, Sql, Transaction, within_patience};
-pub use values::{Columns, Param, each, signed};
+pub use values::{Columns, Param, each, quoted, signed};

@@ -32,7 +32,7 @@ pub async fn commit(
             None => feed.save_progress(database).await,
         };
     }
-    losses.into_iter().for_each(|loss| feed.record_loss(loss));
+    losses.into_iter().for_each(|loss| feed.losses.record(loss));
     let (transaction, ranks) = (database.begin().await?, Vec::from_iter(ranks_named(changes)));
     let ((), deleted) =
         tokio::try_join!(biased; feed.lock_again(&transaction), shelf::delete(&transaction, feed.shelf_id, &ranks))?;

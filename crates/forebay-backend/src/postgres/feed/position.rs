@@ -180,7 +180,7 @@ impl Positioner<'_> {
             let (first_id, last_id) = (self.name_of(lowest).await?, self.name_of(highest).await?);
             let reason = LossReason::Trimmed;
             feed.state.count(Disposition::Lost(reason), count)?;
-            feed.record_loss(Loss { topic: feed.topic.clone(), reason, count, first_id, last_id, at: clock::now() });
+            feed.losses.record(Loss { topic: feed.topic.clone(), reason, count, first_id, last_id, at: clock::now() });
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use forebay_core::dispatcher::Size;
 use forebay_core::feed::{LogPosition, Seq, Unfinished};
 use forebay_core::feed_state::FeedState;
-use forebay_core::ledger::{Loss, Losses, Tally};
+use forebay_core::ledger::{Losses, Tally};
 use forebay_core::repair::Repair;
 use serde::{Deserialize, Serialize};
 
@@ -179,10 +179,6 @@ impl FeedRecord {
     /// Where the log ends for this feed.
     pub fn end(&self, log_end: LogPosition) -> LogPosition {
         self.seal.map_or(log_end, |seal| seal.end)
-    }
-
-    pub fn record_loss(&mut self, loss: Loss) {
-        self.losses.record(loss);
     }
 
     /// Must come between a change to the shelf, or the loading of the record, and the next save.

@@ -1,10 +1,8 @@
 //! What a role needs in order to publish, and no more.
 
-const BODY_TYPES: [&str; 4] = ["text", "json", "jsonb", "bytea"];
+use crate::postgres::database::quoted;
 
-fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
-}
+const BODY_TYPES: [&str; 4] = ["text", "json", "jsonb", "bytea"];
 
 fn grants(schema: &str, role: &str) -> String {
     let (schema, role) = (quoted(schema), quoted(role));

@@ -12,7 +12,7 @@ pub use self::grants::publisher_grants;
 use self::rows::{PAGE_EVENTS, page_query, seconds, staged_event};
 use self::sequencer::InboxSequencer;
 use super::backend::Postgres;
-use super::database::{Columns, Sql};
+use super::database::{Columns, Sql, signed};
 use super::log::{Appender, Incoming};
 use crate::outbox::{Outbox, Queued, Sequencer, StagedCount, StagedEvent};
 use crate::{Error, Result};
@@ -72,7 +72,7 @@ impl Outbox for Postgres {
     async fn limit_event_size(&self, bytes: u64) -> Result<()> {
         let tx = self.database().begin().await?;
         let update = "UPDATE {schema}.inbox_settings SET max_event_size = $1 WHERE max_event_size <> $1";
-        tx.execute(update, &[&i64::try_from(bytes).unwrap_or(i64::MAX)]).await?;
+        tx.execute(update, &[&signed(bytes)]).await?;
         tx.commit().await
     }
 

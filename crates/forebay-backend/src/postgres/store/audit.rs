@@ -48,8 +48,8 @@ impl AuditStore for Postgres {
     }
 
     async fn audit(&self, query: AuditQuery, limit: usize) -> Result<Page<AuditEntry>> {
-        let not_a_cursor = |_| Error::Invalid("after must be the \"next\" of an earlier page".into());
-        let mut before: i64 = query.after.map_or(Ok(i64::MAX), |after| after.parse()).map_err(not_a_cursor)?;
+        let mut before: i64 =
+            query.after.map_or(Ok(i64::MAX), |after| after.parse()).map_err(|_| Error::bad_cursor())?;
         let (subject, actor) = (query.subject.map(String::into_bytes), query.actor.map(String::into_bytes));
         let concerning: Option<Vec<Vec<u8>>> =
             query.concerning.map(|names| names.into_iter().map(String::into_bytes).collect());

@@ -89,8 +89,7 @@ impl HistoryStore for PostgresHistory {
     }
 
     async fn attempts(&self, subscription: &str, query: AttemptQuery, limit: usize) -> Result<Page<Attempt>> {
-        let before = query.after.as_deref().map_or(Ok(Cursor::END), str::parse);
-        let before = before.map_err(|()| Error::Invalid("after must be the \"next\" of an earlier page".into()))?;
+        let before = Cursor::of(&query)?;
         reads::attempts(self.database()?, subscription, &query, before, limit).await
     }
 

@@ -4,7 +4,7 @@ use forebay_core::history::{Attempt, AttemptQuery, Incident, Period, Run, Timeli
 use forebay_core::time::Timestamp;
 
 use crate::history::{Cursor, get_attempt, get_sample, signature_part, signature_test, unpacked};
-use crate::postgres::database::{Columns, Sql};
+use crate::postgres::database::{Columns, Sql, signed};
 use crate::{PAGE_BYTES_MAX, Page, Result};
 
 const ATTEMPT_CHUNKS_PER_READ: i64 = 64;
@@ -89,7 +89,7 @@ pub async fn incidents(
     let sql = "SELECT data FROM {schema}.history_chunks
         WHERE kind = 'incidents' AND ($1 IS NULL OR subject = ANY ($1)) AND last_at >= $2 AND first_at <= $3
         ORDER BY last_at DESC, reach DESC LIMIT $4";
-    let rows = i64::try_from(limit.saturating_mul(REPEATS_EXPECTED)).unwrap_or(i64::MAX);
+    let rows = signed(limit.saturating_mul(REPEATS_EXPECTED));
     let rows = db.query(sql, &[&subjects, &period.since.as_micros(), &period.until.as_micros(), &rows]).await?;
     let mut found: Vec<Incident> = Vec::new();
     for row in rows.iter().rev() {
