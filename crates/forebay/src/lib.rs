@@ -22,7 +22,8 @@
 //! # }
 //! ```
 //!
-//! Settings have the keys of `forebay.toml`. The cargo features `redis`, `rabbitmq` and `kafka` add those back ends.
+//! Settings have the keys of `forebay.toml`. The cargo features `postgres`, `redis`, `rabbitmq` and `kafka` add those
+//! back ends.
 //!
 //! What these pages show keeps working in every later release. Hidden items, and the crates `forebay-core` and
 //! `forebay-backend`, serve Forebay's own server and may change.
