@@ -106,6 +106,7 @@ impl Keys {
     }
 
     pub(super) fn applied_to(self, old: Option<&Table>) -> Result<Table, Refusal> {
+        let is_merge = matches!(self, Self::Merge(_));
         let (mut table, keys) = match self {
             Self::Replace(keys) => (Table::new(), keys),
             Self::Merge(keys) => (old.cloned().unwrap_or_default(), keys),
@@ -121,6 +122,10 @@ impl Keys {
                 (Some(Value::Object(labels)), Value::Object(changes)) if key == "labels" => {
                     labels.extend(changes);
                     labels.retain(|_, value| !value.is_null());
+                }
+                (None, Value::Object(mut labels)) if key == "labels" && is_merge => {
+                    labels.retain(|_, value| !value.is_null());
+                    table.insert(key, labels.into());
                 }
                 (_, value) => drop(table.insert(key, value)),
             }

@@ -184,3 +184,12 @@ fn a_routed_subscription_is_stored_as_any_other_and_a_reload_touches_it_only_if_
     let grouped = json!({"topics": ["t"], "match": {"customer": "7"}, "overflow": "drop-oldest", "group": "g"});
     assert!(refusal(apply(&mut catalog, 4, set("other", grouped))).contains("group"));
 }
+
+#[test]
+fn a_merge_may_remove_a_label_from_a_subscription_that_has_none() {
+    let mut catalog = Catalog::default();
+    apply(&mut catalog, 1, set("a", json!({"topics": ["t"]}))).unwrap();
+    let merge = Keys::Merge(json!({"labels": {"trial": null, "tier": "gold"}}));
+    let changed = updates(apply(&mut catalog, 2, Change::SetSubscription("a".into(), merge)));
+    assert_eq!(changed.subscriptions["a"].entry.definition.whole().resolved.shown["labels"], json!({"tier": "gold"}));
+}
