@@ -1,7 +1,7 @@
 //! Findings that have come and gone, put together from their raises and clears.
 
-use forebay_core::diagnosis::FindingChange;
-use forebay_core::history::{ClearedFinding, ClearedFindings, Run};
+use forebay_core::diagnosis::{FindingChange, SubjectKind};
+use forebay_core::history::{ClearedFinding, ClearedFindings, Incident, Run};
 use forebay_core::time::Timestamp;
 use serde_json::json;
 
@@ -64,4 +64,17 @@ fn what_two_servers_saw_at_once_is_one() {
         .map(|(since, until)| ClearedFinding::new(change(since, "backend-down", since, None).1.finding, at(until)));
     let joined = ClearedFindings::arranged(seen.into());
     assert_eq!(spells(&joined), [("backend-down", at(30), at(31)), ("backend-down", at(10), at(22))]);
+}
+
+#[test]
+fn a_topics_finding_is_no_repeat_of_that_of_a_subscription_with_its_name() {
+    let raise = |(when, kind)| {
+        let (at, mut change) = change(when, "traffic-changed", when, None);
+        change.finding.subject_kind = Some(kind);
+        Incident::finding(at, &change)
+    };
+    let raises = [(1, SubjectKind::Subscription), (2, SubjectKind::Topic), (3, SubjectKind::Subscription)];
+    let mut incidents = Vec::from(raises.map(raise));
+    Incident::drop_repeats(&mut incidents);
+    assert_eq!(Vec::from_iter(incidents.iter().map(|incident| incident.at)), [at(1), at(2)]);
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{AuditEntry, Run};
+use super::{AuditEntry, Run, finding_identity};
 use crate::diagnosis::words::{counted, span};
 use crate::diagnosis::{Finding, FindingChange};
 use crate::time::Timestamp;
@@ -43,9 +43,8 @@ impl Incident {
         let mut states = std::collections::HashMap::new();
         incidents.retain(|incident| {
             let IncidentKind::Finding { change, .. } = &incident.kind else { return true };
-            let key = (change.finding.code.clone(), incident.subject.clone());
             let state = change.active.then_some(change.finding.severity);
-            states.insert(key, state) != Some(state)
+            states.insert(finding_identity(&change.finding), state) != Some(state)
         });
     }
 
