@@ -40,13 +40,15 @@ pub(super) fn stored_failure(text: &str, cause: Option<Cause>, status: Option<u1
     private(text, &otherwise)
 }
 
-/// The sentences in full, and without their private parts if they have any.
+/// The sentences in full, and without their private parts if that differs.
 pub(super) fn separate(sentences: [String; 3]) -> ([String; 3], Option<Box<[String; 3]>>) {
     if !sentences.iter().any(|sentence| sentence.contains(START)) {
         return (sentences, None);
     }
     let without = |opening, closing| sentences.each_ref().map(|sentence| leave_out(sentence, opening, closing));
-    (without(OTHERWISE, END), Some(Box::new(without(START, OTHERWISE))))
+    let (full, redacted) = (without(OTHERWISE, END), without(START, OTHERWISE));
+    let redacted = (redacted != full).then(|| Box::new(redacted));
+    (full, redacted)
 }
 
 fn leave_out(sentence: &str, opening: char, closing: char) -> String {

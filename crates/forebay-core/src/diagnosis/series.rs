@@ -33,6 +33,8 @@ impl<const N: usize> Series<N> {
             return;
         };
         if values != last_values && before.0.since(last_at) >= window / POINTS_PER_WINDOW {
+            // Thousands of these may be kept, and most have few points.
+            self.points.reserve_exact(1);
             self.points.push_back(before);
         }
         while self.points.get(1).is_some_and(|second| second.0 <= now - window) {

@@ -8,7 +8,7 @@ use super::changes::Changes;
 use super::evidence::{POISON_ATTEMPTS_MIN, attempts_spent, is_stopped};
 use super::failure_trend::FailureTrend;
 use super::series::Series;
-use super::survey::SubscriptionView;
+use super::survey::{SubscriptionView, Watch};
 use super::usual::UsualRatio;
 use crate::ledger::Ledger;
 use crate::settings::{Mode, Resolved, SubscriptionSettings};
@@ -266,10 +266,43 @@ pub(super) struct UsualLoad {
     pub commit_seconds: Option<f64>,
 }
 
+/// What a survey's stats are compared with. Thousands may be kept, so it has no more of the last ones than that needs.
+#[derive(Debug)]
+struct LastStats {
+    mode: Mode,
+    state: State,
+    ledger: Ledger,
+    is_attached: bool,
+    tries: u64,
+    deliveries: u64,
+    filter_errors: u64,
+    filter_verdicts: u64,
+    commit_seconds: Option<f64>,
+    /// To tell that the next survey has the very same. A routed subscription with a backlog never does.
+    whole: Option<Arc<Stats>>,
+}
+
+impl LastStats {
+    fn of(SubscriptionView { stats, watch, .. }: &SubscriptionView) -> Self {
+        Self {
+            mode: stats.mode,
+            state: stats.state,
+            ledger: stats.ledger,
+            is_attached: stats.feeds.iter().all(|feed| feed.attached),
+            tries: stats.counters.tries,
+            deliveries: stats.counters.deliveries,
+            filter_errors: stats.counters.filter_errors,
+            filter_verdicts: stats.signs.filter.hits + stats.signs.filter.misses,
+            commit_seconds: stats.counters.commit_time.seconds(),
+            whole: (*watch == Watch::Always || stats.ledger.backlog() == 0).then(|| stats.clone()),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Trends {
     pub resolved: Arc<Resolved<SubscriptionSettings>>,
-    stats: Arc<Stats>,
+    last: LastStats,
     feeds: Vec<FeedTrend>,
     activity: Series<7>,
     /// The last survey differed from the one before.
@@ -302,7 +335,7 @@ impl Trends {
     pub fn new(now: Timestamp, view: &SubscriptionView) -> Self {
         Self {
             resolved: view.resolved.clone(),
-            stats: view.stats.clone(),
+            last: LastStats::of(view),
             feeds: view.stats.feeds.iter().map(|feed| FeedTrend::new(now, feed)).collect(),
             activity: Series::new(now, effort_totals(&view.stats.counters)),
             changed: true,
@@ -331,16 +364,16 @@ impl Trends {
             self.changes.note_subscription(timing.now, [&self.resolved, &view.resolved], before);
         }
         FailureTrend::update(&mut self.failures, timing, stats);
-        if stats.feeds.len() != self.feeds.len() || stats.counters.tries < self.stats.counters.tries {
+        if stats.feeds.len() != self.feeds.len() || stats.counters.tries < self.last.tries {
             let (changes, failures) = (std::mem::take(&mut self.changes), self.failures.take());
             *self = Self { changes, failures, ..Self::new(timing.now, view) };
             return;
         }
         // A consumer that has just finished one pull and taken all that waited is not behind, however seldom it pulls.
-        let was = &self.stats;
+        let was = &self.last;
         let has_come_again = stats.mode == Mode::Pull
             && stats.ledger.acked > was.ledger.acked
-            && stats.counters.deliveries > was.counters.deliveries;
+            && stats.counters.deliveries > was.deliveries;
         let just_arrived = if has_come_again { stats.ledger.received.saturating_sub(was.ledger.received) } else { 0 };
         let all_in_flight = stats.ledger.lag <= just_arrived && stats.ledger.pending <= u64::from(stats.in_flight);
         for (trends, feed) in self.feeds.iter_mut().zip(&stats.feeds) {
@@ -357,7 +390,7 @@ impl Trends {
             self.detached = Some((self.detached_since().unwrap_or(timing.now), timing.now));
         }
         self.emptied |= stats.state != State::Waiting && due(&stats.ledger) == 0;
-        self.changed = !Arc::ptr_eq(&self.stats, stats) || is_reconfigured;
+        self.changed = is_reconfigured || self.last.whole.as_ref().is_none_or(|last| !Arc::ptr_eq(last, stats));
         if self.changed {
             self.note_change(timing, view);
         }
@@ -366,10 +399,10 @@ impl Trends {
     fn note_change(&mut self, timing: Timing, view: &SubscriptionView) {
         if view.resolved.settings.filter != self.resolved.settings.filter {
             (self.filter_failed_at, self.filter_share) = (None, None);
-        } else if view.stats.counters.filter_errors > self.stats.counters.filter_errors {
+        } else if view.stats.counters.filter_errors > self.last.filter_errors {
             self.filter_failed_at = Some(timing.now);
         }
-        let (was, is) = (&self.stats, &view.stats);
+        let (was, is) = (&self.last, &view.stats);
         if is.state != was.state {
             self.state_since = timing.now;
         }
@@ -380,17 +413,17 @@ impl Trends {
         if is.mode == Mode::Pull {
             self.most_leased = (self.most_leased / ageing(timing)).max(is.in_flight.into());
         }
-        if is.ledger.skipped > was.ledger.skipped && was.feeds.iter().all(|feed| feed.attached) {
+        if is.ledger.skipped > was.ledger.skipped && was.is_attached {
             let before = self.skipped.map_or(0, |(events, _)| events);
             self.skipped = Some((before + is.ledger.skipped - was.ledger.skipped, timing.now));
         }
         let filter = &is.signs.filter;
-        if filter.hits + filter.misses > was.signs.filter.hits + was.signs.filter.misses {
+        if filter.hits + filter.misses > was.filter_verdicts {
             let (hits, seen) = (filter.hits as f64, (filter.hits + filter.misses) as f64);
             self.filter_share.get_or_insert_default().note(timing.now, timing.window / 2, hits, seen);
         }
         self.note_usual_load(timing);
-        self.stats = view.stats.clone();
+        self.last = LastStats::of(view);
         self.resolved = view.resolved.clone();
     }
 
@@ -405,12 +438,12 @@ impl Trends {
         let changes = self.feeds.iter().map(|feed| feed.series.between(from, to));
         let inflow = changes.map(|change| (change.rate(ARRIVED) - change.rate(FILTERED)).max(0.0)).sum();
         let [.., timed, time, _] = self.activity.between(from, to).by;
-        if timed >= 100.0 && self.resolved.settings.push_batch == 1 && self.stats.mode != Mode::Pull {
+        if timed >= 100.0 && self.resolved.settings.push_batch == 1 && self.last.mode != Mode::Pull {
             let aged = self.best_delivery_seconds.map(|best| best * ageing(timing));
             self.best_delivery_seconds = Some(aged.unwrap_or(f64::MAX).min(time / timed));
         }
         if timed >= 1.0 {
-            let commit_seconds = self.stats.counters.commit_time.seconds();
+            let commit_seconds = self.last.commit_seconds;
             self.usual = Some(UsualLoad { inflow, delivery_seconds: time / timed, commit_seconds });
         }
     }

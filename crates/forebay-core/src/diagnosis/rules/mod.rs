@@ -109,6 +109,7 @@ impl ActiveFindings {
     ) {
         let Some(index) = self.0.iter().position(|raised| raised.finding.code == kind.code) else {
             if let Verdict::Holds(Some(sentences)) = rule(FindingState { since: None, reword: true }) {
+                self.0.reserve_exact(1);
                 self.0.push(Raised::new(finding(context, kind, context.timing.now, sentences), false));
             }
             return;
@@ -176,7 +177,8 @@ fn finding(
     since: Timestamp,
     (what, explanation): (String, Explanation),
 ) -> Finding {
-    let Explanation { why, mut fix, advice, blame, severity } = explanation;
+    let Explanation { why, mut fix, mut advice, blame, severity } = explanation;
+    advice.shrink_to_fit();
     if let Some(lines) = context.definitions.lines_in_file(&fix, &advice) {
         fix = format!("{fix} {lines}");
     }
