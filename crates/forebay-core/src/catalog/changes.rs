@@ -1,6 +1,6 @@
 //! What a diff changes in the definitions, as the audit tells it.
 
-use super::{Catalog, Diff, SubscriptionDefinition, SubscriptionUpdate, TopicUpdate};
+use super::{Catalog, Diff, SubscriptionUpdate, TopicUpdate};
 use crate::history::SettingsChange;
 use crate::settings::{Resolved, SubscriptionSettings, Table, key, keys};
 
@@ -73,7 +73,7 @@ impl Catalog {
                 SUBSCRIPTION,
                 &old.resolved.shown,
                 &new.resolved.shown,
-                &new_secrets(&old, &new),
+                &old.settings().changed_secrets(new.settings()),
             );
         }
         let unsaved = update.unsaved.as_ref()?;
@@ -90,15 +90,4 @@ fn with_defaults(written: &Table) -> Table {
     let mut shown = key::show(keys::SUBSCRIPTION, &SubscriptionSettings::default(), |_| None);
     shown.extend(written.clone());
     shown
-}
-
-/// The keys whose masked part differs.
-fn new_secrets(old: &SubscriptionDefinition, new: &SubscriptionDefinition) -> Vec<&'static str> {
-    let (old, new) = (old.settings(), new.settings());
-    let secrets = [
-        ("target", old.target != new.target),
-        ("headers", old.headers != new.headers),
-        ("signing_secret", old.signing_secrets().ne(new.signing_secrets())),
-    ];
-    secrets.into_iter().filter_map(|(key, differs)| differs.then_some(key)).collect()
 }

@@ -95,7 +95,7 @@ impl KeptDefinition {
 
     fn new(name: Arc<str>, definition: &SubscriptionDefinition, form: Form) -> Self {
         let settings: &SubscriptionSettings = definition.settings();
-        let mode = if settings.target.is_some() { Mode::Push } else { Mode::Pull };
+        let mode = settings.mode();
         Self {
             name,
             defined_by: definition.defined_by,

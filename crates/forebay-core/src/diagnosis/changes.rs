@@ -7,10 +7,9 @@ use serde_json::Value;
 use super::advice::Advice;
 use super::words::ago;
 use crate::settings::key::{self, Key};
-use crate::settings::{Resolved, SubscriptionSettings, Table, TopicSettings, keys};
+use crate::settings::{Resolved, SECRET_KEYS, SubscriptionSettings, Table, TopicSettings, keys};
 use crate::time::Timestamp;
 
-const SECRET_KEYS: [&str; 3] = ["target", "headers", "signing_secret"];
 const SHOWN_CHARS_MAX: usize = 120;
 
 #[derive(Clone, Debug)]
@@ -60,17 +59,13 @@ impl Changes {
         [old, new]: [&Resolved<SubscriptionSettings>; 2],
         delivery_seconds: Option<f64>,
     ) {
-        let (was, is) = (&old.settings, &new.settings);
-        let secrets =
-            [was.target != is.target, was.headers != is.headers, was.signing_secrets().ne(is.signing_secrets())];
-        let is_new_secret =
-            |key: &str| SECRET_KEYS.iter().zip(secrets).any(|(secret, differs)| *secret == key && differs);
+        let secrets = old.settings.changed_secrets(&new.settings);
         let spelt_out = |it: &Resolved<SubscriptionSettings>| key::show(keys::SUBSCRIPTION, &it.settings, |_| None);
         let [old, new] = match old.shown.is_empty() || new.shown.is_empty() {
             true => [old, new].map(spelt_out),
             false => [old.shown.clone(), new.shown.clone()],
         };
-        self.note(now, keys::SUBSCRIPTION, [&old, &new], is_new_secret, delivery_seconds);
+        self.note(now, keys::SUBSCRIPTION, [&old, &new], |key| secrets.contains(&key), delivery_seconds);
     }
 
     pub fn note_topic(&mut self, now: Timestamp, [old, new]: [&Resolved<TopicSettings>; 2]) {

@@ -7,6 +7,7 @@ use crate::cause::Cause;
 use crate::event::{Event, EventId};
 use crate::feed::DeadLetter;
 use crate::filter::Filter;
+use crate::history::Period;
 use crate::time::Timestamp;
 
 /// Which dead letters or events to take. Every field that is set must hold; the default takes all.
@@ -91,8 +92,7 @@ pub struct Selector {
     cause: Option<Cause>,
     status: Option<u16>,
     group: Option<GroupId>,
-    since: Timestamp,
-    until: Timestamp,
+    period: Period,
     /// Left to the caller, since it can take long.
     pub filter: Option<Filter>,
 }
@@ -101,10 +101,7 @@ impl Selector {
     /// The error names the field and the cause.
     pub fn new(selection: &Selection) -> Result<Self, String> {
         let Selection { ids: _, key, error, cause, status, group, since, until, filter } = selection;
-        let (since, until) = (since.unwrap_or(Timestamp::MIN), until.unwrap_or(Timestamp::MAX));
-        if since > until {
-            return Err(format!("since ({since}) is later than until ({until})"));
-        }
+        let period = Period::new(*since, *until)?;
         // Most likely an unset variable, which would select every letter.
         if error.as_ref().is_some_and(|text| text.trim().is_empty()) {
             return Err("error cannot be blank; leave it out to select any error".into());
@@ -119,8 +116,7 @@ impl Selector {
             cause: *cause,
             status: *status,
             group: group.as_deref().map(str::parse).transpose().map_err(not_a_group)?,
-            since,
-            until,
+            period,
             filter: filter.as_deref().map(Filter::compile).transpose().map_err(|why| format!("filter: {why}"))?,
         })
     }
@@ -136,7 +132,7 @@ impl Selector {
     }
 
     pub fn takes_letter(&self, letter: &DeadLetter) -> bool {
-        (self.since..=self.until).contains(&letter.failed_at)
+        self.period.contains(letter.failed_at)
             && self.takes_key(&letter.event)
             && self.cause.is_none_or(|cause| letter.cause == Some(cause))
             && self.status.is_none_or(|status| letter.status == Some(status))
@@ -145,16 +141,16 @@ impl Selector {
     }
 
     pub fn takes_event(&self, event: &Event) -> bool {
-        (self.since..=self.until).contains(&event.published_at) && self.takes_key(event)
+        self.period.contains(event.published_at) && self.takes_key(event)
     }
 
     /// Takes nothing later than this.
     pub fn end_by(&mut self, time: Timestamp) {
-        self.until = self.until.min(time);
+        self.period.until = self.period.until.min(time);
     }
 
     pub fn is_after_range(&self, event: &Event) -> bool {
-        event.published_at > self.until
+        event.published_at > self.period.until
     }
 
     fn takes_key(&self, event: &Event) -> bool {

@@ -9,7 +9,7 @@ use super::key::{self, Key, unknown};
 use super::kinds::Kind;
 use super::profiles::{built_in, built_in_names};
 use super::{
-    BackendSettings, CreateTopics, Durability, EMBEDDED, EngineSettings, Mode, SubscriptionSettings, TopicSettings,
+    BackendSettings, CreateTopics, Durability, EMBEDDED, EngineSettings, SubscriptionSettings, TopicSettings,
     check_dead_letter_loop, keys,
 };
 use crate::capability::{BackendKind, Capability};
@@ -262,8 +262,7 @@ impl Config {
         }
         resolved.settings.breaker_reset_is_stated = resolved.is_written("breaker_reset");
         let settings = &mut resolved.settings;
-        let mode = if settings.target.is_some() { Mode::Push } else { Mode::Pull };
-        resolved.shown.insert("concurrency".into(), settings.concurrency_for(mode).into());
+        resolved.shown.insert("concurrency".into(), settings.concurrency_for(settings.mode()).into());
         if let Some((profile, _)) = settings.profile.as_deref().and_then(|profile| self.find_profile(profile)) {
             settings.profile = Some(profile.into());
             resolved.shown.insert("profile".into(), profile.into());

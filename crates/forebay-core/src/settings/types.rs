@@ -15,6 +15,8 @@ use crate::retry::RetryPolicy;
 
 /// The back end that always exists.
 pub const EMBEDDED: &str = "embedded";
+/// A subscription's keys that are shown masked, wholly or in part.
+pub(crate) const SECRET_KEYS: [&str; 3] = ["target", "headers", "signing_secret"];
 
 /// Text that is never printed, logged or served.
 #[derive(Clone, PartialEq, Eq)]
@@ -32,7 +34,7 @@ impl Secret {
 
 impl fmt::Debug for Secret {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("***")
+        formatter.write_str(super::MASK)
     }
 }
 
@@ -292,6 +294,18 @@ impl SubscriptionSettings {
     /// Whether a full backlog refuses publishes.
     pub fn blocks_publishers(&self) -> bool {
         self.overflow == Overflow::Block && self.is_bounded()
+    }
+
+    /// How it is consumed, unless a handler takes its events.
+    pub(crate) fn mode(&self) -> Mode {
+        if self.target.is_some() { Mode::Push } else { Mode::Pull }
+    }
+
+    /// The keys that are shown masked, and differ in `new`.
+    pub(crate) fn changed_secrets(&self, new: &Self) -> Vec<&'static str> {
+        let differ =
+            [self.target != new.target, self.headers != new.headers, self.signing_secrets().ne(new.signing_secrets())];
+        SECRET_KEYS.into_iter().zip(differ).filter_map(|(key, differs)| differs.then_some(key)).collect()
     }
 }
 

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::conflicts::{Named, subscription_conflicts, subscription_conflicts_with_topics, topic_conflicts};
+use super::conflicts::{
+    Named, applies, retention, subscription_conflicts, subscription_conflicts_with_topics, topic_conflicts,
+};
 use super::{Config, Resolved, SettingError, SubscriptionSettings, TopicSettings, show_duration, show_size};
 use crate::event::BATCH_BYTES_MAX;
 use crate::memory::{Parts, body_bytes_max};
@@ -85,11 +87,10 @@ impl Config {
 
 /// How a topic fails a projection, which needs every event that there has been.
 fn forgetting((name, topic): &Named<TopicSettings>) -> Option<String> {
-    let applies = |key: &&str| topic.shown.get(*key).is_some_and(|value| !value.is_null());
-    let (fault, advice) = match topic.settings.retention.filter(|_| applies(&"retention")) {
+    let (fault, advice) = match retention(topic) {
         Some(kept) => (format!("keeps events for {}", show_duration(kept)), r#"retention to "forever""#.to_owned()),
         None => {
-            let cap = ["max_events", "max_bytes"].into_iter().find(applies)?;
+            let cap = ["max_events", "max_bytes"].into_iter().find(|key| applies(topic, key))?;
             (format!("is trimmed at its {cap}"), format!(r#"{cap} to "none""#))
         }
     };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use forebay_core::diagnosis::SubscriptionStatus;
-use forebay_core::diagnosis::words::{count, counted, figure, rate, seconds};
+use forebay_core::diagnosis::words::{self, count, counted, rate, seconds};
 use forebay_core::settings::{Mode, Table, show_duration};
 use forebay_core::stats::{CircuitState, State};
 use forebay_core::workload::Workload;
@@ -274,7 +274,7 @@ fn share(part: f64) -> f64 {
 }
 
 fn percent(part: f64) -> String {
-    if part < 0.0001 { "under 0.01%".into() } else { format!("{}%", figure(part * 100.0)) }
+    if part < 0.0001 { "under 0.01%".into() } else { words::percent(part) }
 }
 
 fn duration_text(seconds: f64) -> String {

@@ -116,10 +116,10 @@ impl std::fmt::Display for Deadline<'_> {
 }
 
 /// A key that a topic's back end cannot honour is shown as unset.
-fn applies(topic: &Resolved<TopicSettings>, key: &str) -> bool {
+pub(super) fn applies(topic: &Resolved<TopicSettings>, key: &str) -> bool {
     topic.shown.get(key).is_some_and(|value| !value.is_null())
 }
 
-fn retention(topic: &Resolved<TopicSettings>) -> Option<Duration> {
+pub(super) fn retention(topic: &Resolved<TopicSettings>) -> Option<Duration> {
     topic.settings.retention.filter(|_| applies(topic, "retention"))
 }
