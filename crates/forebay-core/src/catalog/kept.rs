@@ -4,44 +4,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::value::RawValue;
-
-use super::{DefinedBy, SubscriptionDefinition};
+use super::{DefinedBy, PackedTable, SubscriptionDefinition};
 use crate::filter::Filter;
 use crate::matching::Match;
-use crate::settings::{Config, Detail, LabelHash, Mode, Resume, SubscriptionSettings, Table, label_hash};
-
-/// A table as JSON, which takes a tenth of the memory.
-#[derive(Clone, Debug, PartialEq)]
-pub struct PackedTable(Arc<str>);
-
-impl PackedTable {
-    pub fn new(table: &Table) -> Self {
-        Self(serde_json::to_string(table).expect("a table's keys are text").into())
-    }
-
-    pub fn unpack(&self) -> Table {
-        serde_json::from_str(&self.0).unwrap_or_default()
-    }
-}
-
-impl Serialize for PackedTable {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serde_json::from_str::<&RawValue>(&self.0).map_err(serde::ser::Error::custom)?.serialize(serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for PackedTable {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let raw = Box::<RawValue>::deserialize(deserializer)?;
-        if raw.get().starts_with('{') {
-            Ok(Self(raw.get().into()))
-        } else {
-            Err(serde::de::Error::custom("expected a table"))
-        }
-    }
-}
+use crate::settings::{Config, Detail, LabelHash, Mode, Resume, SubscriptionSettings, label_hash};
 
 /// A definition, with what is asked of every subscription at hand.
 #[derive(Debug)]

@@ -8,6 +8,7 @@ mod checks;
 mod definition;
 mod follow;
 mod kept;
+mod packed_table;
 mod plan;
 mod preview;
 mod records;
@@ -20,7 +21,8 @@ use std::time::Duration;
 
 pub use self::definition::{DefinedBy, Keys, SubscriptionDefinition, TopicDefinition, blame_stored};
 pub use self::follow::StoredChanges;
-pub use self::kept::{KeptDefinition, PackedTable};
+pub use self::kept::KeptDefinition;
+pub use self::packed_table::PackedTable;
 pub use self::preview::{Difference, Effect};
 pub use self::records::{Records, SubscriptionRecord, TopicRecord};
 pub use self::risks::Backlog;

@@ -8,6 +8,7 @@
 mod advice;
 mod bottleneck;
 mod changes;
+mod command;
 mod contrast;
 mod evidence;
 mod explanation;

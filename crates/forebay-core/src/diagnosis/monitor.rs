@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 
+use super::command::{Definition, Definitions};
 use super::evidence::{SubscriptionEvidence, Surroundings};
-use super::explanation::{Definition, Definitions};
 use super::inherited::Inherited;
 use super::links::Links;
 use super::refusal_trend::RefusalTrends;

@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::Timing;
 use super::changes::Changes;
-use super::explanation::{Definition, Definitions};
+use super::command::{Definition, Definitions};
 use super::inherited::Inherited;
 use super::refusal_trend::RefusalTrends;
 use super::refusals::{Party, RefusalReason};

@@ -4,6 +4,7 @@ mod attribute_globs;
 mod backend;
 mod config;
 pub mod conflicts;
+mod dead_letter_loops;
 mod fit;
 pub mod key;
 pub mod keys;
@@ -24,7 +25,8 @@ mod warnings;
 
 pub use attribute_globs::AttributeGlobs;
 pub use config::{Config, Detail, Origin, Resolved, SettingError, Table};
-pub use fit::{DeadLetterRoutes, GroupConflict, check_dead_letter_loop, group_conflicts};
+pub use dead_letter_loops::{DeadLetterRoutes, check_dead_letter_loop};
+pub use fit::{GroupConflict, group_conflicts};
 pub use labels::{LabelHash, label_hash};
 pub use outage::{OutageEnd, OutageTolerance};
 pub use postgres::{PostgresParameters, postgres_schema};

@@ -11,7 +11,8 @@ pub(super) mod subscription;
 pub(super) mod topic;
 
 use super::Timing;
-use super::explanation::{Definitions, Explanation};
+use super::command::Definitions;
+use super::explanation::Explanation;
 use super::inherited::Inherited;
 use super::links::explains;
 use super::status::{Finding, FindingChange, Severity, SubjectKind};
