@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::{Instant, SystemTime};
 
-use forebay_core::clock::{ClockOffset, Reading, SteadyClock};
+use forebay_core::clock::{ClockOffset, ClockReading, SteadyClock};
 use forebay_core::time::Timestamp;
 use parking_lot::Mutex;
 
@@ -20,7 +20,7 @@ pub fn steady() -> Timestamp {
     read().steady
 }
 
-pub fn read() -> Reading {
+pub fn read() -> ClockReading {
     read_with(|reading, _| reading)
 }
 
@@ -34,7 +34,7 @@ pub fn snapshot() -> SteadyClock {
     read_with(|_, clock| clock.clone())
 }
 
-fn read_with<T>(then: impl FnOnce(Reading, &SteadyClock) -> T) -> T {
+fn read_with<T>(then: impl FnOnce(ClockReading, &SteadyClock) -> T) -> T {
     // The clocks are read under the lock, so that the readings are in order.
     let mut guard = CLOCK.lock();
     let (started, clock) = &mut *guard;

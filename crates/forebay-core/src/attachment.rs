@@ -52,11 +52,11 @@ impl Hold {
         matches!(self, Self::Draining | Self::HandingOver(_))
     }
 
-    fn detaches(&self, source: &TopicLocation) -> bool {
+    fn detaches(&self, location: &TopicLocation) -> bool {
         match self {
             Self::Draining | Self::HandingOver(_) => false,
-            Self::Releasing(backend) => *backend == source.backend,
-            Self::DeletingTopic(topic) => *topic == source.topic,
+            Self::Releasing(backend) => *backend == location.backend,
+            Self::DeletingTopic(topic) => *topic == location.topic,
             Self::Deleting | Self::Stopping => true,
         }
     }
@@ -122,7 +122,7 @@ enum Stage<Feed> {
 }
 
 struct Attachment<D: Driver> {
-    source: TopicLocation,
+    location: TopicLocation,
     stage: Stage<D::Feed>,
     /// The subscription has left the topic.
     is_former: bool,
@@ -163,26 +163,26 @@ impl<D: Driver> Default for Attachments<D> {
 
 impl<D: Driver> Attachments<D> {
     pub fn feed_of(&self, topic: &str) -> Option<FeedId> {
-        self.feeds.iter().position(|feed| &*feed.source.topic == topic)
+        self.feeds.iter().position(|feed| &*feed.location.topic == topic)
     }
 
-    /// The feed of this source's topic, which is added if there is none.
-    pub fn add_feed(&mut self, dispatcher: &mut Dispatcher, source: TopicLocation) -> FeedId {
-        if let Some(id) = self.feed_of(&source.topic) {
+    /// The feed of this location's topic, which is added if there is none.
+    pub fn add_feed(&mut self, dispatcher: &mut Dispatcher, location: TopicLocation) -> FeedId {
+        if let Some(id) = self.feed_of(&location.topic) {
             let feed = &mut self.feeds[id];
-            feed.is_outdated |= feed.source != source;
-            feed.source = source;
+            feed.is_outdated |= feed.location != location;
+            feed.location = location;
             return id;
         }
-        let id = dispatcher.add_feed(&source.topic);
-        self.feeds.push(Attachment::new(source, Timestamp::MIN));
+        let id = dispatcher.add_feed(&location.topic);
+        self.feeds.push(Attachment::new(location, Timestamp::MIN));
         id
     }
 
     /// Says which feeds' topics the subscription reads. It has left the others.
     pub fn set_topics(&mut self, dispatcher: &mut Dispatcher, reads: impl Fn(&str) -> bool) {
         for (id, feed) in self.feeds.iter_mut().enumerate() {
-            let is_former = !reads(&feed.source.topic);
+            let is_former = !reads(&feed.location.topic);
             feed.is_outdated |= std::mem::replace(&mut feed.is_former, is_former) != is_former;
             dispatcher.set_hidden(id, feed.is_abandoned());
         }
@@ -196,8 +196,8 @@ impl<D: Driver> Attachments<D> {
     /// Starts again under a new dispatcher, keeping the leases and holds. The driver has dropped all that it was doing.
     pub fn restart(&mut self, now: Timestamp, dispatcher: &mut Dispatcher) {
         for feed in &mut self.feeds {
-            *feed = Attachment { is_former: feed.is_former, ..Attachment::new(feed.source.clone(), now + RETRY_GAP) };
-            let id = dispatcher.add_feed(&feed.source.topic);
+            *feed = Attachment { is_former: feed.is_former, ..Attachment::new(feed.location.clone(), now + RETRY_GAP) };
+            let id = dispatcher.add_feed(&feed.location.topic);
             dispatcher.set_hidden(id, feed.is_abandoned());
         }
         dispatcher.set_draining(self.is_delivery_held());
@@ -220,7 +220,7 @@ impl<D: Driver> Attachments<D> {
     /// Replaces the lease at a back end. All that was under way under the old one is forgotten, and never written.
     pub fn set_lease(&mut self, now: Timestamp, dispatcher: &mut Dispatcher, backend: &str, lease: Option<D::Lease>) {
         if self.leases.remove(backend).is_some() {
-            for (id, feed) in self.feeds.iter_mut().enumerate().filter(|(_, feed)| &*feed.source.backend == backend) {
+            for (id, feed) in self.feeds.iter_mut().enumerate().filter(|(_, feed)| &*feed.location.backend == backend) {
                 dispatcher.handle_detached(now, id);
                 dispatcher.forget_unwritten(id);
                 feed.request = None;
@@ -252,8 +252,8 @@ impl<D: Driver> Attachments<D> {
 
     /// A shared back end that the subscription reads from, and where this server has no lease.
     pub fn missing_lease(&self) -> Option<&str> {
-        let sources = self.feeds.iter().filter(|feed| !feed.is_abandoned()).map(|feed| &feed.source);
-        let mut backends = sources.filter(|source| source.kind.is_shared()).map(|source| &*source.backend);
+        let locations = self.feeds.iter().filter(|feed| !feed.is_abandoned()).map(|feed| &feed.location);
+        let mut backends = locations.filter(|location| location.kind.is_shared()).map(|location| &*location.backend);
         backends.find(|backend| !self.leases.contains_key(*backend))
     }
 
@@ -322,9 +322,9 @@ impl<D: Driver> Attachments<D> {
         actions: &mut Vec<(FeedId, Action<D>)>,
     ) {
         for (id, feed) in self.feeds.iter_mut().enumerate() {
-            let lease = self.leases.get(&feed.source.backend);
-            let is_held = self.holds.iter().any(|hold| hold.detaches(&feed.source));
-            feed.is_wanted = !is_held && !feed.is_abandoned() && (lease.is_some() || !feed.source.kind.is_shared());
+            let lease = self.leases.get(&feed.location.backend);
+            let is_held = self.holds.iter().any(|hold| hold.detaches(&feed.location));
+            feed.is_wanted = !is_held && !feed.is_abandoned() && (lease.is_some() || !feed.location.kind.is_shared());
             actions.extend(feed.refuse_callers().map(|action| (id, action)));
             actions.extend(feed.attach_or_detach(now, dispatcher, id, lease).map(|action| (id, action)));
         }
@@ -370,7 +370,7 @@ impl<D: Driver> Attachments<D> {
 
     /// Whether each feed, or each on a local back end, is as it should be or has tried and failed.
     pub fn is_steady(&self, only_local: bool) -> bool {
-        self.feeds.iter().filter(|feed| !only_local || feed.source.kind.is_local()).all(|feed| match feed.stage {
+        self.feeds.iter().filter(|feed| !only_local || feed.location.kind.is_local()).all(|feed| match feed.stage {
             Stage::Detached { .. } => !feed.is_wanted || feed.failure.is_some(),
             Stage::Attaching => feed.failure.is_some(),
             Stage::Idle(_) | Stage::Busy { .. } => !feed.must_detach(),
@@ -380,9 +380,9 @@ impl<D: Driver> Attachments<D> {
 }
 
 impl<D: Driver> Attachment<D> {
-    fn new(source: TopicLocation, retry_at: Timestamp) -> Self {
+    fn new(location: TopicLocation, retry_at: Timestamp) -> Self {
         Self {
-            source,
+            location,
             stage: Stage::Detached { retry_at },
             is_former: false,
             is_wanted: true,
@@ -399,7 +399,7 @@ impl<D: Driver> Attachment<D> {
 
     /// At a broker, the position of a subscription that has left a topic stays as it is, and out of the ledger.
     fn is_abandoned(&self) -> bool {
-        self.is_former && !self.source.kind.keeps_former_feeds()
+        self.is_former && !self.location.kind.keeps_former_feeds()
     }
 
     fn must_detach(&self) -> bool {

@@ -66,7 +66,7 @@ impl Sub<ClockOffset> for Timestamp {
 
 /// One instant, in two kinds of time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Reading {
+pub struct ClockReading {
     pub wall: Timestamp,
     pub steady: Timestamp,
 }
@@ -88,7 +88,7 @@ impl SteadyClock {
     }
 
     /// `wall` was read between the two monotonic readings, so a pause of the thread is never taken for a step.
-    pub fn read(&mut self, wall: Timestamp, monotonic: Range<Duration>) -> Reading {
+    pub fn read(&mut self, wall: Timestamp, monotonic: Range<Duration>) -> ClockReading {
         let (earliest, latest) = (self.origin + monotonic.start, self.origin + monotonic.end);
         if !(earliest - STEP_MIN..=latest + STEP_MIN).contains(&(wall - self.offset())) {
             if self.steps.len() == STEPS_KEPT {
@@ -98,7 +98,7 @@ impl SteadyClock {
         }
         // From the wall clock, so that a stamp and its steady time differ by exactly the offset.
         self.latest = self.latest.max(wall - self.offset());
-        Reading { wall, steady: self.latest }
+        ClockReading { wall, steady: self.latest }
     }
 
     /// How far the wall clock is ahead of steady time now.

@@ -28,7 +28,7 @@ pub struct Workload {
     /// The mean time of a delivery when it last had no failures, within the last hour.
     pub sound_delivery_seconds: Option<f64>,
     /// `null` if no try has ended within the last hour.
-    pub tries: Option<Tries>,
+    pub tries: Option<RecentTries>,
     /// The commonest cause of the recent failures, and its status.
     pub failure_cause: Option<Cause>,
     pub failure_status: Option<u16>,
@@ -44,7 +44,8 @@ pub struct Workload {
 
 /// The tries of the last `rate_window` in which there were any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Tries {
+#[schema(as = Tries)]
+pub struct RecentTries {
     pub acked: u64,
     pub failed: u64,
     /// Of the events, those that fail on every try.
@@ -82,8 +83,13 @@ impl Workload {
             sort_failures(&attempts, failed).unwrap_or((given_up.min(failed) as f64, failed as f64));
         let share = |part: f64| if part > 0.0 { part / (part + acked as f64) } else { 0.0 };
         let age_seconds = now.since(newest.at + step).as_secs_f64();
-        self.tries =
-            Some(Tries { acked, failed, failing_share: share(lasting), failure_rate: share(passing), age_seconds });
+        self.tries = Some(RecentTries {
+            acked,
+            failed,
+            failing_share: share(lasting),
+            failure_rate: share(passing),
+            age_seconds,
+        });
         if let Some((cause, status)) = commonest_failure(&attempts) {
             (self.failure_cause, self.failure_status) = (Some(cause), status);
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use forebay_core::clock::{ClockOffset, Reading, STEP_MIN, SavedClock, SteadyClock};
+use forebay_core::clock::{ClockOffset, ClockReading, STEP_MIN, SavedClock, SteadyClock};
 use forebay_core::feed::Tries;
 use forebay_core::time::Timestamp;
 
@@ -29,13 +29,13 @@ impl Machine {
         self.error.0 += seconds * 1_000_000;
     }
 
-    fn restart(&mut self, downtime: Duration) -> Reading {
+    fn restart(&mut self, downtime: Duration) -> ClockReading {
         self.true_time = self.true_time + downtime;
         (self.started, self.clock) = (self.true_time, SteadyClock::new(self.true_time + self.error));
         self.after(Duration::ZERO)
     }
 
-    fn after(&mut self, time: Duration) -> Reading {
+    fn after(&mut self, time: Duration) -> ClockReading {
         self.true_time = self.true_time + time;
         let monotonic = self.true_time.since(self.started);
         self.clock.read(self.true_time + self.error, monotonic..monotonic)
@@ -50,7 +50,7 @@ fn steady_time_passes_as_true_time_does_whatever_the_steps() {
             machine.step(random.i64(-TWO_DAYS..TWO_DAYS));
         }
         let reading = machine.after(Duration::from_micros(random.u64(..5_000_000)));
-        assert_eq!(reading, Reading { wall: machine.true_time + machine.error, steady: machine.true_time });
+        assert_eq!(reading, ClockReading { wall: machine.true_time + machine.error, steady: machine.true_time });
         assert_eq!(reading.steady + machine.clock.offset(), reading.wall);
         assert_eq!(machine.clock.steady_time_of(reading.wall), reading.steady);
     }

@@ -25,7 +25,7 @@ pub use self::kept::KeptDefinition;
 pub use self::packed_table::PackedTable;
 pub use self::preview::{Difference, Effect};
 pub use self::records::{Records, SubscriptionRecord, TopicRecord};
-pub use self::risks::Backlog;
+pub use self::risks::BacklogSize;
 use self::subscribers::{Counted, Subscribers};
 use crate::capability::Capability;
 use crate::names::{BadName, not_found};

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::risks::{Backlog, subscription_risks, topic_risks};
+use super::risks::{BacklogSize, subscription_risks, topic_risks};
 use super::{Catalog, Diff, Updates};
 use crate::history::SettingsChange;
 use crate::settings::{Config, SourceSettings, Table};
@@ -80,7 +80,7 @@ impl Difference {
 
 impl Catalog {
     /// What the diff of the latest [`Self::plan`] of a reload comes to. `backlog` gives a subscription's, if it is known.
-    pub fn preview(&self, diff: &Diff, backlog: impl Fn(&str) -> Option<Backlog>) -> Vec<Difference> {
+    pub fn preview(&self, diff: &Diff, backlog: impl Fn(&str) -> Option<BacklogSize>) -> Vec<Difference> {
         let Diff::Set(updates @ Updates { config: Some(config), .. }) = diff else { return Vec::new() };
         let mut differences = Vec::from_iter(self.engine_change(diff).map(|change| Difference::of("", change)));
         differences.extend(backend_differences(&self.config, config));
@@ -113,7 +113,12 @@ impl Catalog {
         (self.subscriptions.get(name)?.definition.is_orphan() != is_orphan).then_some(is_orphan)
     }
 
-    fn judge_topic(&self, updates: &Updates, difference: &mut Difference, backlog: impl Fn(&str) -> Option<Backlog>) {
+    fn judge_topic(
+        &self,
+        updates: &Updates,
+        difference: &mut Difference,
+        backlog: impl Fn(&str) -> Option<BacklogSize>,
+    ) {
         let name = &difference.name;
         let Some((old, new)) = self.existing_topic(name).zip(updates.topics.get(name)) else { return };
         let backlogs = self.subscriptions_with_feed(name).filter_map(|name| Some((name, backlog(name)?)));
@@ -124,14 +129,14 @@ impl Catalog {
         &self,
         updates: &Updates,
         difference: &mut Difference,
-        backlog: impl Fn(&str) -> Option<Backlog>,
+        backlog: impl Fn(&str) -> Option<BacklogSize>,
     ) {
         let name = difference.name.clone();
         let Some((old, new)) = self.subscriptions.get(&*name).zip(updates.subscriptions.get(&*name)) else { return };
         match self.orphaning(updates, &name) {
             Some(true) => {
                 (difference.effect, difference.old, difference.new) = (Effect::Orphan, Table::new(), Table::new());
-                let kept = Backlog::describe(backlog(&name));
+                let kept = BacklogSize::describe(backlog(&name));
                 difference
                     .warnings
                     .push(format!("nothing more is delivered, and {kept} is kept only for its retention"));

@@ -13,14 +13,14 @@ const NAMED_MAX: usize = 5;
 
 /// A subscription's unfinished events.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Backlog {
+pub struct BacklogSize {
     pub events: u64,
     pub bytes: u64,
     /// How long the oldest has been due.
     pub age: Duration,
 }
 
-impl Backlog {
+impl BacklogSize {
     pub(super) fn describe(backlog: Option<Self>) -> String {
         backlog.map_or("its backlog".into(), |backlog| format!("its backlog of {}", counted(backlog.events, "event")))
     }
@@ -34,7 +34,7 @@ fn lowered<T: PartialOrd + Copy>(old: Option<T>, new: Option<T>) -> Option<T> {
 pub(super) fn topic_risks<'a>(
     old: &TopicSettings,
     new: &TopicSettings,
-    backlogs: impl Iterator<Item = (&'a str, Backlog)>,
+    backlogs: impl Iterator<Item = (&'a str, BacklogSize)>,
 ) -> Vec<String> {
     let mut risks = Vec::new();
     if let Some(retention) = lowered(old.retention, new.retention) {
@@ -64,7 +64,7 @@ fn trimming(cap: String) -> String {
 pub(super) fn subscription_risks(
     [old, new]: [&SubscriptionSettings; 2],
     changed: &Table,
-    backlog: Option<Backlog>,
+    backlog: Option<BacklogSize>,
     keeps_backlog: impl Fn(&str) -> bool,
 ) -> Vec<String> {
     let (mut risks, known) = (Vec::new(), backlog.unwrap_or_default());
@@ -75,7 +75,7 @@ pub(super) fn subscription_risks(
     for key in ["match", "filter"].into_iter().filter(|key| changed.get(*key).is_some_and(|rule| !rule.is_null())) {
         risks.push(format!(
             "events that the new {key} rejects are not delivered, even from {}",
-            Backlog::describe(backlog)
+            BacklogSize::describe(backlog)
         ));
     }
     if let Some(age) = lowered(old.max_backlog_age, new.max_backlog_age) {

@@ -39,7 +39,7 @@ pub struct ConnectionSharing {
     /// The users that hold permits, so that a review costs by the limit and not by the subscriptions.
     holders: BTreeSet<UserId>,
     usage: Usage,
-    /// By reputation. If the first of a queue may not take a connection, none of it may.
+    /// By health. If the first of a queue may not take a connection, none of it may.
     queues: [BTreeSet<Request>; 3],
     actions: VecDeque<Action>,
     last_id: u64,

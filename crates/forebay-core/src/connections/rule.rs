@@ -13,7 +13,7 @@ impl TargetHealth {
     pub(super) const ALL: [Self; 3] = [Self::Answers, Self::Unknown, Self::Hangs];
 }
 
-/// Connections in use, by the reputation of the subscriptions that use them.
+/// Connections in use, by the health of their targets.
 pub type Usage = [usize; 3];
 
 /// Whether a subscription that uses `own` connections may take another.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Timing;
 use super::contrast::{Contrast, contrast};
-use super::series::{Difference, Series};
+use super::series::{Delta, Series};
 use crate::signs::{FailureKind, Failures};
 use crate::stats::{CircuitState, Stats};
 use crate::time::Timestamp;
@@ -43,7 +43,7 @@ pub(super) struct FailureTrend {
     contrasts: Vec<OnceCell<Option<Contrast>>>,
 }
 
-fn share(change: Difference<3>, index: usize) -> f64 {
+fn share(change: Delta<3>, index: usize) -> f64 {
     change.by[index] / (change.by[index] + change.by[ACCEPTED]).max(f64::MIN_POSITIVE)
 }
 
@@ -183,7 +183,7 @@ impl FailureTrend {
     }
 }
 
-fn is_beyond_ordinary(change: Difference<3>) -> bool {
+fn is_beyond_ordinary(change: Delta<3>) -> bool {
     let ordinary = (change.by[EVENTS] + change.by[ACCEPTED]) * ORDINARY_SHARE;
     change.by[EVENTS] >= ordinary + 3.0 * ordinary.sqrt() + 2.0
 }

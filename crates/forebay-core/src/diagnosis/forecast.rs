@@ -92,26 +92,26 @@ fn until_deadline(
     if let Some(retrying) = oldest_retries_for(evidence, feed) {
         return (retrying > headroom).then_some(headroom);
     }
-    let pace = past.pace(evidence.timing.window);
+    let flow = past.flow(evidence.timing.window);
     let patience = (evidence.timing.window / 2).min(limit / 4);
     if past.silent() >= patience {
         return Some(headroom);
     }
-    if pace.outflow == 0.0 {
+    if flow.outflow == 0.0 {
         // A consumer at work on its first events, or between two polls, gets time to show its pace.
         let consumer_seen = evidence.stats.in_flight > 0 || past.handled_within(evidence.timing.window);
         return (!consumer_seen).then_some(headroom);
     }
-    if pace.losing && pace.growing {
+    if flow.losing && flow.growing {
         return Some(headroom);
     }
-    let seconds = (pace.ageing > AGEING_MIN).then(|| headroom / pace.ageing.min(1.0))?;
+    let seconds = (flow.ageing > AGEING_MIN).then(|| headroom / flow.ageing.min(1.0))?;
     // The oldest events of a burst age like any others, but only until the consumer is through with them.
     let too_late = match past.left_with_oldest() {
-        Some(left) => left > pace.outflow * seconds,
-        None => due(&feed.ledger) as f64 > (pace.outflow - pace.inflow) * seconds,
+        Some(left) => left > flow.outflow * seconds,
+        None => due(&feed.ledger) as f64 > (flow.outflow - flow.inflow) * seconds,
     };
-    (pace.growing || too_late).then_some(seconds)
+    (flow.growing || too_late).then_some(seconds)
 }
 
 /// If the oldest event is waiting for retries: for how many more seconds, should they all fail.
@@ -144,10 +144,10 @@ fn until_bound(evidence: &SubscriptionEvidence) -> Option<Forecast> {
         return None;
     }
     let span = evidence.trends.present(evidence.timing.window);
-    let paces = evidence.trends.feeds().iter().map(|feed| feed.pace_over(span));
-    let (growth, growing) = paces.fold((0.0, false), |(growth, growing), pace| {
-        let outflow = if evidence.is_stopped() { 0.0 } else { pace.outflow };
-        (growth + pace.inflow - outflow, growing || pace.growing || evidence.is_stopped())
+    let flows = evidence.trends.feeds().iter().map(|feed| feed.flow_over(span));
+    let (growth, growing) = flows.fold((0.0, false), |(growth, growing), flow| {
+        let outflow = if evidence.is_stopped() { 0.0 } else { flow.outflow };
+        (growth + flow.inflow - outflow, growing || flow.growing || evidence.is_stopped())
     });
     if !growing || growth <= 0.0 {
         return None;

@@ -55,17 +55,14 @@ impl<const N: usize> Series<N> {
     }
 
     /// How the totals changed over the last `span`, or over as much of it as is known.
-    pub fn last(&self, span: Duration) -> Difference<N> {
+    pub fn last(&self, span: Duration) -> Delta<N> {
         self.between(self.end() - span, self.end())
     }
 
-    pub fn between(&self, from: Timestamp, to: Timestamp) -> Difference<N> {
+    pub fn between(&self, from: Timestamp, to: Timestamp) -> Delta<N> {
         let from = from.max(self.points.front().map_or(from, |first| first.0));
         let (earlier, later) = (self.at(from), self.at(to.max(from)));
-        Difference {
-            seconds: to.since(from).as_secs_f64(),
-            by: std::array::from_fn(|index| later[index] - earlier[index]),
-        }
+        Delta { seconds: to.since(from).as_secs_f64(), by: std::array::from_fn(|index| later[index] - earlier[index]) }
     }
 
     fn at(&self, time: Timestamp) -> [f64; N] {
@@ -84,12 +81,12 @@ impl<const N: usize> Series<N> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Difference<const N: usize> {
+pub(super) struct Delta<const N: usize> {
     pub seconds: f64,
     pub by: [f64; N],
 }
 
-impl<const N: usize> Difference<N> {
+impl<const N: usize> Delta<N> {
     pub fn rate(&self, index: usize) -> f64 {
         if self.seconds > 0.0 { self.by[index] / self.seconds } else { 0.0 }
     }

@@ -39,7 +39,7 @@ const AGE: usize = 5;
 
 /// How a feed has fared since it fell behind, over at most one window. Rates are events a second.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Pace {
+pub(super) struct Flow {
     /// Events for the consumer. A burst that has passed is not part of it.
     pub inflow: f64,
     pub outflow: f64,
@@ -83,12 +83,12 @@ pub(super) struct FeedTrend {
     attached: bool,
     ledger: Ledger,
     series: Series<6>,
-    head: OldestEvent,
+    oldest: OldestEvent,
     /// The last survey in which nothing had waited for long, or else the first survey.
     caught_up_at: Timestamp,
     handled_at: Timestamp,
     obstacle: Option<Obstacle>,
-    /// The last survey before the hindrance came or went, and the one that went. Older rates say nothing of now.
+    /// The last survey before the obstacle came or went, and the one that went. Older rates say nothing of now.
     turned: (Timestamp, Option<Obstacle>),
 }
 
@@ -100,7 +100,7 @@ impl FeedTrend {
             attached: feed.attached,
             ledger: feed.ledger,
             series: Series::new(now, [0.0, 0.0, 0.0, waiting, 0.0, age(now, feed).as_secs_f64()]),
-            head: OldestEvent { due: feed.oldest_due, cleared_at: waiting },
+            oldest: OldestEvent { due: feed.oldest_due, cleared_at: waiting },
             caught_up_at: now,
             handled_at: Timestamp::MIN,
             obstacle: None,
@@ -129,8 +129,8 @@ impl FeedTrend {
         if handled > 0 {
             self.handled_at = now;
         }
-        if feed.oldest_due != self.head.due {
-            self.head = OldestEvent { due: feed.oldest_due, cleared_at: totals[HANDLED] + due(&is) as f64 };
+        if feed.oldest_due != self.oldest.due {
+            self.oldest = OldestEvent { due: feed.oldest_due, cleared_at: totals[HANDLED] + due(&is) as f64 };
         }
         if all_in_flight || age(now, feed) < timing.interval {
             self.caught_up_at = now;
@@ -138,14 +138,14 @@ impl FeedTrend {
         }
     }
 
-    fn note_hindrance(&mut self, obstacle: Option<Obstacle>) {
+    fn note_obstacle(&mut self, obstacle: Option<Obstacle>) {
         if obstacle != self.obstacle {
             self.turned = (self.series.end(), std::mem::replace(&mut self.obstacle, obstacle));
             self.series.pin_latest();
         }
     }
 
-    /// The hindrance that ended within the last `span`.
+    /// The obstacle that ended within the last `span`.
     pub fn freed_from(&self, span: Duration) -> Option<Obstacle> {
         self.turned.1.filter(|_| self.series.end().since(self.turned.0) <= span)
     }
@@ -158,7 +158,7 @@ impl FeedTrend {
     /// A seek back also raises `received`, so the topic's own count decides wherever it can.
     fn arrivals(&self, timing: Timing, feed: &FeedStats, topic_inflow: Inflow) -> u64 {
         let received = feed.ledger.received.saturating_sub(self.ledger.received);
-        let frontier = self.head.due.unwrap_or(self.series.end()) - timing.grace();
+        let frontier = self.oldest.due.unwrap_or(self.series.end()) - timing.grace();
         match topic_inflow.complete {
             true => topic_inflow.published,
             false if feed.oldest_due.is_some_and(|oldest| oldest < frontier) => received.min(topic_inflow.published),
@@ -182,14 +182,14 @@ impl FeedTrend {
 
     /// How many of the events that waited with the oldest are left; `None` once younger ones have overtaken it.
     pub fn left_with_oldest(&self) -> Option<f64> {
-        Some(self.head.cleared_at - self.series.latest()[HANDLED]).filter(|left| *left >= 0.0)
+        Some(self.oldest.cleared_at - self.series.latest()[HANDLED]).filter(|left| *left >= 0.0)
     }
 
-    pub fn pace(&self, window: Duration) -> Pace {
-        self.pace_over(self.trend().min(window))
+    pub fn flow(&self, window: Duration) -> Flow {
+        self.flow_over(self.trend().min(window))
     }
 
-    pub fn pace_over(&self, span: Duration) -> Pace {
+    pub fn flow_over(&self, span: Duration) -> Flow {
         let whole = self.series.last(span);
         let middle = self.series.end() - Duration::from_secs_f64(whole.seconds / 2.0);
         let (early, late) =
@@ -199,7 +199,7 @@ impl FeedTrend {
         let outflow = whole.rate(HANDLED);
         let growing =
             second > late.rate(HANDLED) && beyond_chance((inflow - outflow) * whole.seconds, inflow * whole.seconds);
-        Pace { inflow, outflow, ageing: whole.rate(AGE), growing, losing: late.by[LOST] > 0.0 }
+        Flow { inflow, outflow, ageing: whole.rate(AGE), growing, losing: late.by[LOST] > 0.0 }
     }
 
     /// The events a second that its topic took over the last `span`, whether or not they are for the consumer.
@@ -245,7 +245,7 @@ pub(super) struct ConsumerActivity {
     pub delivery_seconds: Option<f64>,
 }
 
-fn effort_totals(counters: &Counters) -> [f64; 7] {
+fn activity_totals(counters: &Counters) -> [f64; 7] {
     let Counters { deliveries, full_deliveries, tries, failed_tries, busy, ref delivery_time, .. } = *counters;
     let [deliveries, full, tries, failed, timed] =
         [deliveries, full_deliveries, tries, failed_tries, delivery_time.count()].map(|total| total as f64);
@@ -253,7 +253,7 @@ fn effort_totals(counters: &Counters) -> [f64; 7] {
 }
 
 /// By this factor a best or a peak fades in one survey, so as to be forgotten within some hours.
-fn ageing(timing: Timing) -> f64 {
+fn fading(timing: Timing) -> f64 {
     1.0 + timing.interval.as_secs_f64() / 7200.0
 }
 
@@ -337,7 +337,7 @@ impl Trends {
             resolved: view.resolved.clone(),
             last: LastStats::of(view),
             feeds: view.stats.feeds.iter().map(|feed| FeedTrend::new(now, feed)).collect(),
-            activity: Series::new(now, effort_totals(&view.stats.counters)),
+            activity: Series::new(now, activity_totals(&view.stats.counters)),
             changed: true,
             emptied: false,
             active_since: now,
@@ -377,10 +377,10 @@ impl Trends {
         let just_arrived = if has_come_again { stats.ledger.received.saturating_sub(was.ledger.received) } else { 0 };
         let all_in_flight = stats.ledger.lag <= just_arrived && stats.ledger.pending <= u64::from(stats.in_flight);
         for (trends, feed) in self.feeds.iter_mut().zip(&stats.feeds) {
-            trends.note_hindrance(obstacle(view, feed));
+            trends.note_obstacle(obstacle(view, feed));
             trends.record(timing, feed, topic_inflow(&feed.topic), all_in_flight);
         }
-        self.activity.record(timing.now, effort_totals(&stats.counters), timing.window);
+        self.activity.record(timing.now, activity_totals(&stats.counters), timing.window);
         if stats.state != State::Active || view.resolved.settings.is_absence(stats.away) {
             self.active_since = timing.now;
         }
@@ -411,7 +411,7 @@ impl Trends {
             self.delayed_at_finish = is.ledger.delayed;
         }
         if is.mode == Mode::Pull {
-            self.most_leased = (self.most_leased / ageing(timing)).max(is.in_flight.into());
+            self.most_leased = (self.most_leased / fading(timing)).max(is.in_flight.into());
         }
         if is.ledger.skipped > was.ledger.skipped && was.is_attached {
             let before = self.skipped.map_or(0, |(events, _)| events);
@@ -439,7 +439,7 @@ impl Trends {
         let inflow = changes.map(|change| (change.rate(ARRIVED) - change.rate(FILTERED)).max(0.0)).sum();
         let [.., timed, time, _] = self.activity.between(from, to).by;
         if timed >= 100.0 && self.resolved.settings.push_batch == 1 && self.last.mode != Mode::Pull {
-            let aged = self.best_delivery_seconds.map(|best| best * ageing(timing));
+            let aged = self.best_delivery_seconds.map(|best| best * fading(timing));
             self.best_delivery_seconds = Some(aged.unwrap_or(f64::MAX).min(time / timed));
         }
         if timed >= 1.0 {
@@ -489,8 +489,8 @@ impl Trends {
 
     /// The inflow and outflow of all its feeds together, at present.
     pub fn flows(&self, window: Duration) -> (f64, f64) {
-        let paces = self.feeds.iter().map(|feed| feed.pace_over(self.present(window)));
-        paces.fold((0.0, 0.0), |(inflow, outflow), pace| (inflow + pace.inflow, outflow + pace.outflow))
+        let flows = self.feeds.iter().map(|feed| feed.flow_over(self.present(window)));
+        flows.fold((0.0, 0.0), |(inflow, outflow), flow| (inflow + flow.inflow, outflow + flow.outflow))
     }
 
     pub fn activity(&self, span: Duration) -> ConsumerActivity {

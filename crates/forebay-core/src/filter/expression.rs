@@ -38,7 +38,7 @@ impl Expression {
     }
 
     pub fn reads_data(&self) -> bool {
-        self.0.inspect.reads_data
+        self.0.info.reads_data
     }
 
     /// Its value as text, where `null` is empty. The names of `headers` are in lower case, and `data` is the parsed body.

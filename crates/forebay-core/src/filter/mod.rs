@@ -50,7 +50,7 @@ struct Compiled {
     source: String,
     usage: Usage,
     expression: IdedExpr,
-    inspect: ExpressionInfo,
+    info: ExpressionInfo,
 }
 
 impl PartialEq for Filter {
@@ -85,7 +85,7 @@ impl Filter {
     }
 
     pub fn reads_data(&self) -> bool {
-        self.0.inspect.reads_data
+        self.0.info.reads_data
     }
 
     /// An error is why the filter could not judge this event.
@@ -124,13 +124,13 @@ impl Compiled {
         let parser = ENV.parser().max_recursion_depth(NESTING_MAX).error_recovery_limit(1);
         let (mut expression, positions) =
             parser.parse_with_source_info(source).map_err(|errors| syntax_error(errors, usage))?;
-        let inspect = prepare::prepare(&mut expression, usage).map_err(|fault| {
+        let info = prepare::prepare(&mut expression, usage).map_err(|fault| {
             let offset = positions.offset_for(fault.node).map_or(0, |(start, _)| start as usize);
             let before = source.get(..offset).unwrap_or_default();
             let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
             at(usage, before.matches('\n').count() + 1, column, &fault.message)
         })?;
-        Ok(Self { source: source.into(), usage, expression, inspect })
+        Ok(Self { source: source.into(), usage, expression, info })
     }
 
     /// Runs `resolve` on a budget of `steps`, and words its error. `None` if its own limit allows more.
@@ -141,7 +141,7 @@ impl Compiled {
         steps: u64,
         resolve: impl FnOnce(Option<&Document>) -> Result<T, ExecutionError>,
     ) -> Option<Result<T, String>> {
-        let (data, steps_max) = (data.filter(|_| self.inspect.reads_data), budget::steps_max(body_bytes));
+        let (data, steps_max) = (data.filter(|_| self.info.reads_data), budget::steps_max(body_bytes));
         let (document, noun) = (data.and_then(|data| data.as_ref().ok()), self.usage.noun());
         let Some(outcome) = budget::within(steps.min(steps_max), || resolve(document)) else {
             return (steps >= steps_max)
@@ -161,12 +161,12 @@ impl Compiled {
 
     /// Pays for one evaluation, and gives it `data`.
     fn context<'a>(&'a self, data: Option<&'a Document>) -> Result<Context<'a, 'a>, ExecutionError> {
-        budget::spend(self.inspect.steps)?;
+        budget::spend(self.info.steps)?;
         let mut context = Context::with_env(ENV.clone());
         if let Some(data) = data {
             context.add_variable_as_val("data", data::from_json(data.root()));
         }
-        if let Some(patterns) = &self.inspect.patterns {
+        if let Some(patterns) = &self.info.patterns {
             context.add_variable_as_val(pattern::VARIABLE, Box::new(pattern::InUse::new(patterns)));
         }
         Ok(context)

@@ -4,14 +4,14 @@ use super::{Attempt, AttemptOutcome, Sequel};
 use crate::ledger::Ledger;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum InferredEnd {
     Acked,
     Filtered,
     Discarded,
     Unknown,
 }
 
-impl Ending {
+impl InferredEnd {
     /// The event's state in a trace.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -25,12 +25,16 @@ impl Ending {
 
 /// What the event's last recorded try, or its feed's ledger, settles. `delivered` is what the back end lets one say of
 /// an event that was not filtered. With `None`, only the filter that the event met can tell.
-pub fn ending_by_record(last_try: Option<&Attempt>, ledger: Option<&Ledger>, delivered: Ending) -> Option<Ending> {
+pub fn ending_by_record(
+    last_try: Option<&Attempt>,
+    ledger: Option<&Ledger>,
+    delivered: InferredEnd,
+) -> Option<InferredEnd> {
     match (last_try, ledger.filter(|ledger| ledger.exact)) {
-        (Some(last), _) if last.outcome == AttemptOutcome::Acked => Some(Ending::Acked),
-        (Some(last), _) if last.then == Some(Sequel::Discarded) => Some(Ending::Discarded),
+        (Some(last), _) if last.outcome == AttemptOutcome::Acked => Some(InferredEnd::Acked),
+        (Some(last), _) if last.then == Some(Sequel::Discarded) => Some(InferredEnd::Discarded),
         (_, Some(ledger)) if ledger.filtered == 0 => Some(delivered),
-        (_, Some(ledger)) if ledger.filtered == ledger.received - ledger.backlog() => Some(Ending::Filtered),
+        (_, Some(ledger)) if ledger.filtered == ledger.received - ledger.backlog() => Some(InferredEnd::Filtered),
         _ => None,
     }
 }

@@ -14,7 +14,7 @@ mod timeline;
 pub use attempt::{Attempt, AttemptOutcome, AttemptQuery, Sequel};
 pub use audit::{AUDIT_RETENTION, Action, Actor, AuditEntry, AuditQuery, SettingsChange};
 pub use cleared::{ClearedFinding, ClearedFindings, identity as finding_identity};
-pub use ending::{Ending, ending_by_record};
+pub use ending::{InferredEnd, ending_by_record};
 pub use notes::{Incident, IncidentKind, NOTES_MAX, Note, NoteKind};
 pub use room::{QueueRoom, fair_cap, file_limit};
 pub use sample::{Counts, Level, Reading, Sample, Sampler};

@@ -12,22 +12,22 @@ const BYTES_MAX: usize = 24 * 1024 * 1024;
 const BODY_BYTES_MIN: usize = 512;
 
 /// A parsed body, or why it is not JSON.
-pub type Shared = Arc<Result<Document, String>>;
+pub type ParsedBody = Arc<Result<Document, String>>;
 
 /// Bodies are known by their content, since each subscription reads a copy of its own.
 #[derive(Default)]
-pub struct Recent(Mutex<Kept>);
+pub struct RecentBodies(Mutex<Kept>);
 
 #[derive(Default)]
 struct Kept {
-    by_hash: HashMap<u64, Shared>,
+    by_hash: HashMap<u64, ParsedBody>,
     /// With their sizes.
     oldest_first: VecDeque<(u64, usize)>,
     bytes: usize,
 }
 
-impl Recent {
-    pub fn parse(&self, body: &[u8]) -> Shared {
+impl RecentBodies {
+    pub fn parse(&self, body: &[u8]) -> ParsedBody {
         if body.len() < BODY_BYTES_MIN {
             return Document::parse(body).into();
         }
@@ -36,7 +36,7 @@ impl Recent {
         if let Some(known) = known.filter(|known| known.as_ref().as_ref().is_ok_and(|document| document.is_of(body))) {
             return known;
         }
-        let parsed = Shared::new(Document::parse(body));
+        let parsed = ParsedBody::new(Document::parse(body));
         if let Ok(document) = &*parsed {
             self.lock().keep(hash, document.size(), parsed.clone());
         }
@@ -54,7 +54,7 @@ impl Recent {
 
 impl Kept {
     /// The newest stays even if it alone is over the bound: it is in memory already, and the dearest to parse again.
-    fn keep(&mut self, hash: u64, size: usize, parsed: Shared) {
+    fn keep(&mut self, hash: u64, size: usize, parsed: ParsedBody) {
         while self.bytes + size > BYTES_MAX
             && let Some((oldest, size)) = self.oldest_first.pop_front()
         {

@@ -104,7 +104,7 @@ pub static TOPIC: &[Key<TopicSettings>] = &[
         "Copies of a broker topic that Forebay creates."),
     key!("partitions", partitions, Count(1..=PARTITIONS_MAX), "6",
         "A key always maps to one partition. The count can grow while live, and never shrinks."),
-    key!("retention", retention, Deadline(AGE), "7d",
+    key!("retention", retention, OrForever(AGE), "7d",
         "A deadline: older events go, read or not. Dead letters stay until they are purged."),
     key!("max_events", max_events, EVENTS, "",
         "Trims events beyond this count once every subscription has finished them."),

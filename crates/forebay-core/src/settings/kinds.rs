@@ -167,9 +167,9 @@ impl Kind for Span {
 }
 
 /// A duration, or `"forever"`.
-pub struct Deadline(pub Span);
+pub struct OrForever(pub Span);
 
-impl Kind for Deadline {
+impl Kind for OrForever {
     type Read = Option<Duration>;
 
     fn read(&self, value: &Value) -> Result<Self::Read, String> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use forebay_core::event::{Event, NewEvent};
 use forebay_core::feed::Lane;
 use forebay_core::filter::Filter;
-use forebay_core::json::{Document, Recent, Value};
+use forebay_core::json::{Document, RecentBodies, Value};
 use forebay_core::order::OrderBy;
 use forebay_core::time::Timestamp;
 use serde_json::json;
@@ -138,7 +138,7 @@ fn standard_json_and_its_damaged_copies_read_as_serde_json_reads_them() {
 
 #[test]
 fn a_body_is_parsed_once_for_all_who_ask_until_newer_ones_need_its_memory() {
-    let (recent, body) = (Recent::default(), |n: usize| format!("[{n}, \"{}\"]", "x".repeat(1 << 20)));
+    let (recent, body) = (RecentBodies::default(), |n: usize| format!("[{n}, \"{}\"]", "x".repeat(1 << 20)));
     let first = Arc::downgrade(&recent.parse(body(0).as_bytes()));
     assert!(Arc::ptr_eq(&recent.parse(body(0).as_bytes()), &first.upgrade().unwrap()));
     (1..25).for_each(|n| assert!(recent.parse(body(n).as_bytes()).is_ok()));

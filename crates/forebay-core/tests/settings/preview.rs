@@ -1,13 +1,13 @@
 use std::time::Duration;
 
-use forebay_core::catalog::{Backlog, Catalog, Change, Difference, Effect, Records};
+use forebay_core::catalog::{BacklogSize, Catalog, Change, Difference, Effect, Records};
 use forebay_core::settings::{BackendSettings, Config};
 use forebay_core::time::Timestamp;
 use serde_json::{Value, json};
 
 use crate::{assert_mentions, on_t, table};
 
-const BACKLOG: Backlog = Backlog { events: 50, bytes: 5000, age: Duration::from_secs(7200) };
+const BACKLOG: BacklogSize = BacklogSize { events: 50, bytes: 5000, age: Duration::from_secs(7200) };
 
 /// `keys` may have `topic`, with the keys of `t`. The rest are those of `s`, which `null` leaves out of the file.
 fn config(keys: &Value) -> Box<Config> {

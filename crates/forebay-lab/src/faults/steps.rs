@@ -20,7 +20,7 @@ pub(super) enum Step {
     /// The store catches up altogether.
     Settle,
     Pull,
-    /// The consumer answers one flight.
+    /// The consumer answers one delivery.
     Answer,
     Tick,
     /// The clock jumps ahead.
@@ -67,7 +67,7 @@ impl World {
         let id = self.random.usize(..self.topics.len());
         match step {
             Step::Publish => self.publish(id)?,
-            Step::Store => self.advance_wire(id)?,
+            Step::Store => self.advance_request(id)?,
             Step::Settle => self.settle()?,
             Step::Pull => {
                 let (max, lease) = (pick(&mut self.random, &[1, 3, 100]), span(&mut self.random, 5000));
@@ -205,7 +205,7 @@ impl World {
     /// Closes a feed in good order, as a seek or a reload does.
     fn detach(&mut self, id: FeedId) -> Checked {
         while !matches!(self.topics[id].request_state, RequestState::Idle) {
-            self.advance_wire(id)?;
+            self.advance_request(id)?;
         }
         let request = self.dispatcher.detach(self.now, id);
         self.commit(id, request)?;

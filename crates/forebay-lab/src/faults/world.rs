@@ -229,7 +229,7 @@ impl World {
     }
 
     /// The store commits a feed's request, or its answer arrives.
-    pub fn advance_wire(&mut self, id: FeedId) -> Checked {
+    pub fn advance_request(&mut self, id: FeedId) -> Checked {
         match std::mem::take(&mut self.topics[id].request_state) {
             RequestState::Idle => {}
             RequestState::Sent(request) => {
@@ -287,7 +287,7 @@ impl World {
             if self.topics.iter().all(|topic| matches!(topic.request_state, RequestState::Idle)) {
                 return self.check_at_rest();
             }
-            (0..self.topics.len()).try_for_each(|id| self.advance_wire(id))?;
+            (0..self.topics.len()).try_for_each(|id| self.advance_request(id))?;
         }
         Err("the dispatcher never stops making requests".into())
     }
@@ -348,7 +348,7 @@ impl World {
             self.pull(64, Duration::from_secs(30))?;
             self.dispatcher.set_pulls_waiting(self.now, true);
             self.drive()?;
-            (0..self.topics.len()).try_for_each(|id| self.advance_wire(id))?;
+            (0..self.topics.len()).try_for_each(|id| self.advance_request(id))?;
             let is_busy = !self.deliveries.is_empty() || self.coverage.handed_out > handed_out;
             while let Some(delivery) = self.deliveries.pop() {
                 self.answer(delivery, &Outcome::ACK);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use forebay_backend::clock;
-use forebay_core::catalog::{Backlog, Catalog, Change};
+use forebay_core::catalog::{BacklogSize, Catalog, Change};
 use forebay_core::settings::Detail;
 
 use super::Forebay;
@@ -36,9 +36,9 @@ impl Forebay {
     }
 
     /// `None` for a subscription that another server owns.
-    fn backlog(&self, subscription: &str) -> Option<Backlog> {
+    fn backlog(&self, subscription: &str) -> Option<BacklogSize> {
         let status = self.status_of(&*self.parts.subscriptions.get_owned(subscription).ok()?, Detail::None);
         let age = Duration::try_from_secs_f64(status.lag_seconds).unwrap_or_default();
-        Some(Backlog { events: status.ledger.backlog(), bytes: status.backlog_bytes, age })
+        Some(BacklogSize { events: status.ledger.backlog(), bytes: status.backlog_bytes, age })
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use forebay_backend::{HistoryStore, clock};
 use forebay_core::capability::Capability;
 use forebay_core::dispatcher::EventState;
-use forebay_core::history::{Ending, ending_by_record};
+use forebay_core::history::{InferredEnd, ending_by_record};
 use forebay_core::ledger::Disposition;
 use futures_util::future::join_all;
 
@@ -151,16 +151,16 @@ async fn ending(
     let (config, stats) = (subscription.config(), subscription.view(clock::steady()).stats);
     let ledger = stats.feeds.iter().find(|feed| *feed.topic == *topic.name && feed.attached).map(|feed| &feed.ledger);
     let has_met_todays_filter = config.filter_changed_at.is_none_or(|changed_at| changed_at < event.published_at);
-    let delivered = if topic.kind.records_dispositions() { Ending::Acked } else { Ending::Unknown };
+    let delivered = if topic.kind.records_dispositions() { InferredEnd::Acked } else { InferredEnd::Unknown };
     let ending = match (ending_by_record(last_try, ledger, delivered), &config.settings().filter) {
         (Some(known), _) => known,
-        (None, _) if !has_met_todays_filter => Ending::Unknown,
-        (None, _) if !config.settings().matches(event) => Ending::Filtered,
+        (None, _) if !has_met_todays_filter => InferredEnd::Unknown,
+        (None, _) if !config.settings().matches(event) => InferredEnd::Filtered,
         (None, None) => delivered,
         (None, Some(filter)) => {
             let (subject, events) = (Subject::new("trace", &config.name), vec![event.clone()]);
             let accepted = compute::accepted(subject, &topic.name, Some(filter), events, Arc::clone).await;
-            if accepted.is_empty() { Ending::Filtered } else { delivered }
+            if accepted.is_empty() { InferredEnd::Filtered } else { delivered }
         }
     };
     ending.as_str()

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use forebay_core::event::Event;
 use forebay_core::filter::Filter;
-use forebay_core::json::{Document, Recent, Shared};
+use forebay_core::json::{Document, ParsedBody, RecentBodies};
 use tokio::sync::oneshot;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -22,7 +22,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 const INLINE_SLICE: Duration = Duration::from_micros(200);
 const SLICE: Duration = Duration::from_millis(1);
 
-static PARSED: LazyLock<Recent> = LazyLock::new(Recent::default);
+static PARSED: LazyLock<RecentBodies> = LazyLock::new(RecentBodies::default);
 
 /// Whom work is for. Subjects share the threads equally, however many jobs each has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,7 +68,7 @@ impl Effort {
 
     /// Parses a body, unless it is too large. Off the caller's thread, everyone who asks for the same body at about the
     /// same time shares the result.
-    pub fn parse(self, body: &[u8]) -> Option<Shared> {
+    pub fn parse(self, body: &[u8]) -> Option<ParsedBody> {
         let parse = || if self == Self::Inline { Document::parse(body).into() } else { PARSED.parse(body) };
         (body.len() <= self.bytes()).then(parse)
     }

@@ -92,9 +92,9 @@ impl Server {
             let name: Arc<str> = index.to_string().into();
             let backends: Vec<_> = brokers.iter().copied().map(name_of).collect();
             for (broker, backend) in brokers.iter().zip(&backends) {
-                let source =
+                let location =
                     TopicLocation { topic: backend.clone(), backend: backend.clone(), kind: BackendKind::Redis };
-                attachments.add_feed(&mut dispatcher, source);
+                attachments.add_feed(&mut dispatcher, location);
                 if !is_earlier_release {
                     ownerships[*broker].link(&name, backend, &backends);
                 }
