@@ -96,7 +96,7 @@ pub static ENGINE: &[Key<EngineSettings>] = &[
 #[rustfmt::skip]
 pub static TOPIC: &[Key<TopicSettings>] = &[
     key!("backend", backend, NAME, "embedded",
-        "`embedded`, or the name of a `[backends.NAME]` table."),
+        "`embedded`, or the name of a `[backends.NAME]` table. By default the server's `store`."),
     key!("durability", durability, Optional(DURABILITY), "",
         "What a publish waits for. By default `disk` on the embedded store and PostgreSQL, `replicated` on Kafka and \
          RabbitMQ, and what the server gives on Redis."),
