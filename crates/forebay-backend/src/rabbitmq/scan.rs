@@ -8,6 +8,7 @@ use lapin::message::Delivery;
 use lapin::options::BasicAckOptions;
 use lapin::types::ShortString;
 use lapin::{Channel, Consumer};
+use tokio::runtime::Handle;
 
 use super::connection::{self, AmqpError, AmqpResult, call};
 use super::layout::measure;
@@ -68,6 +69,14 @@ impl Scan {
         scan.finish().await.map(|()| count)
     }
 
+    /// The same, once the queue has taken back what was held by a scan that a crash cut short.
+    pub async fn count_once_released(connection: &ConnectionPool, queue: &ShortString) -> AmqpResult<u64> {
+        let channel = connection.channel().await?;
+        await_release(&channel, queue, 0).await?;
+        connection::close(&channel).await;
+        Self::count(connection, queue).await
+    }
+
     /// Whether every message that the broker has sent has been read. Only then may messages be acknowledged, or the
     /// broker would send more in their place.
     pub fn is_between_batches(&self) -> bool {
@@ -109,21 +118,29 @@ impl Scan {
             // A quorum queue hears of a closed channel some time after the broker has confirmed the close.
             let all = lapin::options::BasicNackOptions { multiple: true, requeue: true };
             call(self.channel.basic_nack(0, all)).await?;
-            self.await_release().await?;
+            // A channel holds acks back while its quorum queue is busy, and drops them if it is closed.
+            await_release(&self.channel, &self.queue, self.others + u32::from(self.batch.is_some())).await?;
         }
         connection::close(&self.channel).await;
         Ok(())
     }
+}
 
-    /// A channel holds acks back while its quorum queue is busy, and drops them if it is closed. The queue counts a
-    /// cancelled consumer until all its messages are settled, which shows when the acks have arrived.
-    async fn await_release(&self) -> AmqpResult<()> {
-        let (started, remaining) = (Instant::now(), self.others + u32::from(self.batch.is_some()));
-        while measure(&self.channel, &self.queue).await?.consumer_count() > remaining
-            && started.elapsed() < RELEASE_TIMEOUT
-        {
-            tokio::time::sleep(RELEASE_TICK).await;
+/// lapin never closes a channel whose `basic_consume` was given up, and that consumer would hold its messages for good.
+impl Drop for Scan {
+    fn drop(&mut self) {
+        if let (true, Ok(runtime)) = (self.channel.status().connected(), Handle::try_current()) {
+            let channel = self.channel.clone();
+            runtime.spawn(async move { connection::close(&channel).await });
         }
-        Ok(())
     }
+}
+
+/// Waits until only `remaining` consumers are left. A queue counts a cancelled one until all its messages are settled.
+async fn await_release(channel: &Channel, queue: &ShortString, remaining: u32) -> AmqpResult<()> {
+    let started = Instant::now();
+    while measure(channel, queue).await?.consumer_count() > remaining && started.elapsed() < RELEASE_TIMEOUT {
+        tokio::time::sleep(RELEASE_TICK).await;
+    }
+    Ok(())
 }

@@ -82,7 +82,10 @@ impl RabbitSource {
         let mut journal = Journal::new(broker.clone(), queues.journal);
         let SavedState { mut totals, backlog, ages, tries, ids, has_ids, repairs, inexact, limited } =
             SavedState::of(journal.read::<JournalEntry>().await?);
-        let dead = Scan::count(&broker.consuming, &queues.dead).await?;
+        let mut dead = Scan::count(&broker.consuming, &queues.dead).await?;
+        if dead < totals.tally.dead {
+            dead = Scan::count_once_released(&broker.consuming, &queues.dead).await?;
+        }
         // Letters that someone else removed stay in the ledger.
         totals.tally.discarded += totals.tally.dead.saturating_sub(dead);
         totals.tally.dead = dead;
@@ -265,10 +268,15 @@ impl RabbitSource {
     }
 
     async fn redrive(&mut self, keys: &[LetterKey], replacement: Option<&Event>) -> Result<u64> {
+        // The record goes first, or a crash would leave the moved letters to be counted as discarded. After a crash or
+        // an error, attaching counts those that are still there.
+        let dead = self.totals.tally.dead;
+        self.totals.redrive(keys.len() as u64);
+        self.record_counts().await?;
         let before = self.reader.inspect(PrefetchWindow::unfinished);
         let count = self.letters.redrive(keys, replacement, &self.reader.options.queue).await?;
         self.reader.update(|window| window.expect(before + count));
-        self.totals.redrive(count);
+        self.totals.tally.dead = dead.saturating_sub(count);
         Ok(count)
     }
 

@@ -1,6 +1,10 @@
 //! Queues and exchanges that are deleted, full or long.
 
-use forebay_backend::{Error, TopicSpec};
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
+
+use forebay_backend::{Error, LetterQuery, RepairStep, TopicSpec};
 use forebay_core::feed::Request;
 use forebay_core::ledger::{Disposition, LossReason};
 use forebay_core::settings::{Durability, Start};
@@ -155,6 +159,40 @@ async fn listing_many_dead_letters_neither_loses_nor_reorders_them() {
     }
     assert_eq!(reader.redrive(None).await, COUNT);
     reader.expect(0..COUNT).await;
+}
+
+/// Drops the work at its wait of that number, and says whether it had ended by then.
+async fn cut_short(work: impl Future, mut waits: u32) -> bool {
+    let mut work = pin!(work);
+    poll_fn(|context| match work.as_mut().poll(context) {
+        Poll::Ready(_) => Poll::Ready(true),
+        Poll::Pending if waits == 0 => Poll::Ready(false),
+        Poll::Pending => {
+            waits -= 1;
+            Poll::Pending
+        }
+    })
+    .await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_redrive_that_is_cut_short_anywhere_counts_no_letter_as_discarded() {
+    const COUNT: u64 = 60;
+    let (rig, _) = start().await;
+    let (topic, mut reader, _) = rig.filled(COUNT).await;
+    let held = reader.take(COUNT as usize).await;
+    reader.change(held.iter().map(|held| held.dead_letter(1, "500"))).await;
+    let letters = reader.feed.dead_letters(LetterQuery::first(COUNT as usize)).await.unwrap().letters;
+    for (waits, letter) in (0..).zip(letters) {
+        let has_ended = cut_short(reader.feed.repair(RepairStep::Redrive(vec![letter.key]), None), waits).await;
+        drop(reader);
+        reader = rig.reader(&topic, "a").await;
+        assert_eq!(reader.status.tally.discarded, 0, "cut short at wait {waits}");
+        if has_ended {
+            return;
+        }
+    }
+    panic!("no redrive ran to its end");
 }
 
 #[tokio::test(flavor = "multi_thread")]
