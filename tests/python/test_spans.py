@@ -182,6 +182,7 @@ def test_the_standard_variables_hold_and_a_stop_sends_the_last_spans(server, sin
         ({"OTEL_TRACES_EXPORTER": "none"}, False),
         ({"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}, True),
         ({"OTEL_EXPORTER_OTLP_ENDPOINT": "no URL"}, True),
+        ({"OTEL_BSP_MAX_QUEUE_SIZE": str(2**64 - 1)}, True),
     ],
 )
 def test_while_spans_are_off_nothing_is_sent_or_added(server, sink, variables, warns):

@@ -22,6 +22,8 @@ use crate::config::process_environment;
 
 const DEFAULT_COLLECTOR: &str = "http://localhost:4318";
 const DEFAULT_TIMEOUT_MILLIS: u64 = 10_000;
+/// The whole queue is allocated at the start.
+const QUEUE_SPANS_MAX: u64 = 1_000_000;
 const ANSWER_BYTES_MAX: usize = 1024 * 1024;
 /// How long a server that stops waits for its last spans to be taken.
 const FLUSH_WAIT: Duration = Duration::from_secs(3);
@@ -75,6 +77,10 @@ fn start_provider() -> Result<Option<SdkTracerProvider>, String> {
     let Some(url) = collector_url()? else { return Ok(None) };
     if exporter_variable("CLIENT_CERTIFICATE").is_some() {
         return Err("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE is set, and Forebay presents no certificate".into());
+    }
+    if variable("BSP_MAX_QUEUE_SIZE").and_then(|text| text.parse().ok()).is_some_and(|size: u64| size > QUEUE_SPANS_MAX)
+    {
+        return Err(format!("OTEL_BSP_MAX_QUEUE_SIZE must be at most {QUEUE_SPANS_MAX}"));
     }
     let endpoint = Endpoint::new(&url, exporter_variable("CERTIFICATE").as_deref().map(Path::new));
     let endpoint = endpoint.map_err(|why| format!("OTEL_EXPORTER_OTLP_ENDPOINT: {why}"))?;
