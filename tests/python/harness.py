@@ -43,9 +43,15 @@ def listens(port):
         return True
 
 
+def toml_value(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)} = {toml_value(each)}" for key, each in value.items()) + "}"
+    return json.dumps(value)
+
+
 def toml_table(name, /, **keys):
     """For example `toml_table("subscriptions.s", topics=["t"])`."""
-    return f"[{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+    return f"[{name}]\n" + "".join(f"{key} = {toml_value(value)}\n" for key, value in keys.items())
 
 
 @dataclass

@@ -1,25 +1,30 @@
-"""Three servers on one PostgreSQL with a synchronous standby, and publishers that call forebay.publish."""
+"""Three servers on one PostgreSQL with a synchronous standby. Some of the producers call forebay.publish."""
 
 import itertools
-import random
-import signal
+import json
 import time
-from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import psycopg
 
-from faults import kills
-from faults.history import Delivery, Event, Fate, History
-from faults.workload import DRAIN_PATIENCE, FAILURE_RATE, Workload
-from harness import Exchange, Server, toml_table, until
+from faults import backends, events
+from faults.history import CONFIRMED, REFUSED, UNKNOWN
+from faults.kills import PAUSE_SECONDS_MAX, Killer
+from faults.link import REST, Link
+from faults.producers import Pace, Producer
+from faults.workload import Workload
+from harness import Server, until
 from postgres_harness import Cluster, control, sql
 
 SERVERS = 3
-# Longer than a lease.
-PAUSE_SECONDS_MAX = 15
+SQL_PRODUCERS = 2
+PUBLISH = """
+SELECT forebay.publish(%s, body, key => key, attributes => attributes::jsonb, delay => delay)
+FROM unnest(%b::bytea[], %b::text[], %b::text[], %b::interval[]) AS event (body, key, attributes, delay)
+"""
 
 
 class Database:
@@ -39,7 +44,7 @@ class Database:
         until(lambda: sql(self.primary.url, in_step), "the standby to catch up")
 
     def crash(self) -> None:
-        kills.crash(self.primary.name)
+        backends.crash(self.primary.name)
         self._await_standby()
 
     def fail_over(self) -> None:
@@ -50,113 +55,106 @@ class Database:
         self._await_standby()
 
 
-class AnyServer:
-    """Sends each request to one of them, by chance."""
+class CommitOrder:
+    """Tells when a transaction commits after one that published later."""
 
-    def __init__(self, servers: list[Server]) -> None:
-        self.all = servers
+    def __init__(self) -> None:
+        self.turns: Iterator[int] = itertools.count()
+        self._latest = 0
 
-    def http(self, *request: Any) -> Exchange:
-        return random.choice(self.all).http(*request)
+    def is_late(self, turn: int) -> bool:
+        self._latest = max(turn, self._latest)
+        return turn < self._latest
 
-    def ok(self, *request: Any) -> Any:
-        return random.choice(self.all).ok(*request)
 
-    def close(self) -> None:
-        for server in self.all:
-            server.close()
+class SqlProducer(Producer):
+    def __init__(self, link: Link, number: int, pace: Pace, url: str, order: CommitOrder) -> None:
+        super().__init__(link, number, pace)
+        self._url, self._order = url, order
+        self.connection: psycopg.Connection | None = None
+
+    def connect(self) -> bool:
+        try:
+            if self.connection is None or self.connection.closed:
+                self.connection = psycopg.connect(self._url, connect_timeout=5)
+        except psycopg.OperationalError:
+            time.sleep(REST * 10)
+            return False
+        return True
+
+    def deduplicates(self) -> bool:
+        # The id that a repeat returns names no event.
+        return False
+
+    def publish(self, numbers: range, is_keyed: bool, is_spoiled: bool = False) -> int:
+        """A spoiled transaction is rolled back. Some stay open for a while, so that later ones commit first."""
+        assert self.connection
+        delay, fate = timedelta(seconds=events.DELAY_SECONDS), REFUSED
+        columns = [
+            [events.body(number) for number in numbers],
+            [events.key(self.number, number) for number in numbers],
+            [json.dumps({"kind": events.kind(number)}) for number in numbers],
+            [delay if number in self.history.due else None for number in numbers],
+        ]
+        try:
+            ids = [id for (id,) in self.connection.execute(PUBLISH, [self.link.topic, *columns])]
+            turn = next(self._order.turns)
+            time.sleep(self.dice.choice([0, 0, 0, 0.05]))
+            if is_spoiled:
+                self.connection.rollback()
+                self.history.count("rollbacks")
+                return fate
+            fate = UNKNOWN
+            self.connection.commit()
+        except psycopg.OperationalError:
+            self.connection.close()
+            return fate
+        self.history.confirm(numbers, ids)
+        self.history.count("commits in SQL")
+        self.history.count("commits out of order", self._order.is_late(turn))
+        return CONFIRMED
 
 
 class SqlWorkload(Workload):
-    def __init__(self, folder: Path, database: Database, seed: int) -> None:
-        self.database, self.counts = database, Counter[str]()
-        self.servers = [Server(folder / f"server-{number}") for number in range(SERVERS)]
-        for server in self.servers:
+    def __init__(self, folder: Path, database: Database, seed: int, rate: float) -> None:
+        servers = [Server(folder / f"server-{number}") for number in range(SERVERS)]
+        for server in servers:
             server.folder.mkdir()
             server.flags = ["--store", database.url]
-        self._turns, self._latest_turn = itertools.count(), 0
-        super().__init__(AnyServer(self.servers), seed, broker=database.url)
-        self.history = History(exactly_settled=True)
+        super().__init__(servers, seed, rate, backend="postgres")
+        self.database, self._order, self._in_sql = database, CommitOrder(), list[SqlProducer]()
 
-    def _tables(self, topic: dict[str, Any], subscription: dict[str, Any]) -> list[str]:
-        _backend, _topic, pull, push, _headers = super()._tables(topic, subscription)
-        return [toml_table(f"topics.{self.topic}"), pull, push]
-
-    def start_server(self) -> None:
-        """Starts those that are not running."""
-        for server in self.servers:
-            if server.process is None or server.process.poll() is not None:
-                server.start(*self._config)
+    def producer(self, number: int) -> Producer:
+        if number >= SQL_PRODUCERS:
+            return super().producer(number)
+        self._in_sql.append(SqlProducer(self.link(), number, self.pace, self.database.url, self._order))
+        return self._in_sql[-1]
 
     def _drained(self) -> bool:
         return not sql(self.database.url, "SELECT * FROM forebay.staged()") and super()._drained()
 
-    def _publish(self, events: list[Event], spoiled: bool = False) -> Fate:
-        """A spoiled transaction is rolled back. Some stay open for a while, so that later ones commit first."""
-        fate: Fate = "refused"
-        try:
-            with psycopg.connect(self.database.url, connect_timeout=5) as connection:
-                for event in events:
-                    values = [self.topic, event.body(), event.key]
-                    row = connection.execute("SELECT forebay.publish(%s, %s, key => %s)", values).fetchone()
-                    self.history.ids[event] = row[0]
-                turn = next(self._turns)
-                time.sleep(self.dice.choice([0, 0, 0, 0.3]))
-                if spoiled:
-                    connection.rollback()
-                    self.counts["rollbacks"] += 1
-                    return fate
-                fate = "unknown"
-                connection.commit()
-        except psycopg.OperationalError:
-            return fate
-        self.counts["commits out of order"] += turn < self._latest_turn
-        self._latest_turn = max(turn, self._latest_turn)
-        return "confirmed"
-
-    def _receive_push(self, push: Exchange) -> int:
-        taken = self.dice.random() >= FAILURE_RATE
-        delivery = Delivery(
-            Event.read(push.body), push.headers["Forebay-Id"], int(push.headers["Forebay-Epoch"]), taken
-        )
-        self.history.deliveries["push"].append(delivery)
-        self.taken["push"] += taken
-        return 204 if taken else 500
+    def close(self) -> None:
+        super().close()
+        for producer in self._in_sql:
+            if producer.connection:
+                producer.connection.close()
 
 
-def kill(load: SqlWorkload, stays_down: bool = False) -> None:
-    """If it stays down, the others have to take over."""
-    load.progress()
-    time.sleep(load.dice.uniform(0, 0.05))
-    load.dice.choice(load.servers).kill()
-    if stays_down:
-        load.progress()
-    load.start_server()
+class DatabaseKiller(Killer):
+    load: SqlWorkload
 
-
-def strike(load: SqlWorkload) -> Counter[str]:
-    """One kill of a server, and by chance another fault before it."""
-    faults, roll, server = Counter(kills=1), load.dice.random(), load.dice.choice(load.servers)
-    load.progress()
-    if roll < 0.1:
-        load.database.crash()
-        faults["database kills"] += 1
-    elif roll < 0.2:
-        load.database.fail_over()
-        faults["failovers"] += 1
-    elif roll < 0.25:
-        with kills.cut_off(load.database.primary.name):
-            time.sleep(load.dice.uniform(1, PAUSE_SECONDS_MAX))
-        faults["database cuts"] += 1
-    elif roll < 0.35:
-        server.process.send_signal(signal.SIGSTOP)
-        time.sleep(load.dice.uniform(0, PAUSE_SECONDS_MAX))
-        server.process.send_signal(signal.SIGCONT)
-        faults["pauses"] += 1
-    elif roll < 0.4:
-        server.process.terminate()
-        assert server.process.wait(DRAIN_PATIENCE) == 0, "a graceful stop failed"
-        load.start_server()
-        faults["restarts"] += 1
-    kill(load, stays_down=load.dice.random() < 0.3)
-    return faults
+    def strike(self) -> None:
+        """Now and then the database fails too, in each way by turns."""
+        load, database = self.load, self.load.database
+        if self.counts["kills"] % 25 == 10:
+            load.progress()
+            fault = ("failovers", "database kills", "database cuts")[self.counts["kills"] // 25 % 3]
+            with self.outage(fault):
+                if fault == "failovers":
+                    database.fail_over()
+                elif fault == "database kills":
+                    database.crash()
+                else:
+                    with backends.cut_off(database.primary.name):
+                        time.sleep(load.dice.uniform(1, PAUSE_SECONDS_MAX))
+        super().strike()

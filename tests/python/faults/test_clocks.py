@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from faults import kills
+from faults import backends
 from harness import Exchange, Server, Target, toml_table, until
 
 TEN_MINUTES, TWO_DAYS = 600, 172_800
@@ -174,13 +174,13 @@ def test_waits_go_on_after_the_clock_is_set_back_between_runs(server: Server, ta
 
 
 @pytest.mark.brokers
-@pytest.mark.parametrize("broker", kills.BROKER_URLS)
+@pytest.mark.parametrize("broker", backends.BROKERS)
 def test_a_broker_loses_nothing_and_stalls_nothing(server: Server, target: Target, clock: Clock, broker: str) -> None:
     name = f"clock-{uuid.uuid4().hex}"
     retries = {"backoff": "constant", "retry_delay": "1s", "max_attempts": 1000, "breaker_threshold": 0}
     target.respond = lambda _push: 500
     server.start(
-        toml_table("backends.broker", url=kills.broker_url(broker)),
+        toml_table("backends.broker", url=backends.BROKERS[broker].url()),
         toml_table(f"topics.{name}", backend="broker", retention="1h"),
         toml_table(f"subscriptions.{name}", topics=[name], target=target.url, max_backlog_age="5m", **retries),
     )

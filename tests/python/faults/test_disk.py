@@ -2,14 +2,16 @@
 
 import base64
 import os
+import subprocess
+import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 
-from faults import kills
-from faults.disk import Disk
-from faults.workload import Workload
+from faults.disk import SHARES_KEPT, Disk
+from faults.kills import Killer
+from faults.workload import SHORT_RUN_RATE, Workload
 from harness import toml_table, until
 
 SUBSCRIPTION = toml_table("subscriptions.s", topics=["t"], timeout="10m")
@@ -27,22 +29,50 @@ def becomes_unready(server):
 
 
 def test_every_confirmed_publish_and_ack_survives_power_cuts(server):
-    disk = Disk(server)
-    with closing(Workload(server, seed=5)) as load:
+    disk, shares = Disk(server), iter(SHARES_KEPT)
+    with closing(Workload([server], seed=5, rate=SHORT_RUN_RATE)) as load:
         load.start()
-        for _ in range(5):
-            kills.kill(load, while_down=disk.cut_power)
+        killer = Killer(load, while_down=lambda: disk.cut_power(next(shares)))
+        for _ in SHARES_KEPT:
+            killer.kill()
         assert load.drain().violations() == []
 
 
 def test_a_store_without_its_sync_is_caught(server):
     disk = Disk(server)
-    with closing(Workload(server, seed=6)) as load:
+    with closing(Workload([server], seed=6, rate=SHORT_RUN_RATE)) as load:
         load.start()
         disk.skip_syncs()
-        load.progress(40)
-        kills.kill(load, while_down=disk.cut_power)
+        load.progress(3)
+        Killer(load, while_down=lambda: disk.cut_power(share_kept=0.5)).kill()
         assert {"missing", "ledger"} & {violation.rule for violation in load.drain().violations()}
+
+
+WRITES = """
+import os
+file = os.open("forebay-data/file", os.O_WRONLY | os.O_CREAT)
+os.write(file, b"a" * 40960)
+os.fdatasync(file)
+os.pwrite(file, b"b" * 36864, 4096)
+os.ftruncate(file, 36864)
+os.writev(file, [b"c" * 100])
+"""
+
+
+def test_a_power_cut_spares_what_was_synced_and_mixes_the_rest(server):
+    disk, file, images = Disk(server), server.folder / "forebay-data/file", []
+    file.parent.mkdir()
+    for share in (0, 1, 0.5, 0.5, 0.5):
+        file.write_bytes(b"")
+        subprocess.run([sys.executable, "-ISc", WRITES], cwd=server.folder, env=os.environ | server.env, check=True)
+        written = file.read_bytes()
+        disk.cut_power(share)
+        images.append(file.read_bytes())
+    lost, torn, *mixed = images
+    assert lost == b"a" * 40960 and torn != written and len(torn) == len(written)
+    assert all(image.startswith(b"a" * 4096) for image in images)
+    # A later block was kept, and an earlier one lost.
+    assert any(b"ab" in image[4096:] for image in mixed)
 
 
 @pytest.mark.parametrize("write", ["publish", "ack"])
@@ -58,7 +88,7 @@ def test_a_failed_sync_is_never_answered_as_success(server, write):
     becomes_unready(server)
 
     server.kill()
-    disk.cut_power()
+    disk.cut_power(share_kept=0)
     assert list(pull(server.start(), wait="50s").values()) == [b"confirmed"]
 
 

@@ -122,9 +122,18 @@ def test_an_event_nested_too_deep_to_parse_is_still_delivered_whole(capped):
     assert event["text"] == body
 
 
-@pytest.mark.parametrize("parser", fuzz.PARSERS)
+# Each input to a command starts a process.
+FUZZED = (
+    dict.fromkeys(fuzz.COMMANDS, 12) | {"otel": 18} | dict.fromkeys(fuzz.ROUTES, 40) | {"events": 300, "outbox": 60}
+)
+
+
+@pytest.mark.parametrize(
+    "parser", [pytest.param(name, marks=[pytest.mark.brokers] * (name == "outbox")) for name in fuzz.PARSERS]
+)
 def test_mutated_input_is_taken_or_refused_and_nothing_else(server, parser):
-    outcomes, violations = fuzz.run(server, parser, seed=0, count=1000 if parser == "http" else 50)
+    backend = "postgres" if parser == "outbox" else "embedded"
+    outcomes, violations = fuzz.run(server, parser, seed=0, count=FUZZED[parser], backend=backend)
     assert violations == []
     assert outcomes["taken"] and outcomes["refused"]
 

@@ -5,14 +5,16 @@ from contextlib import closing
 import pytest
 
 from faults import postgres
+from faults.kills import Killer
+from faults.workload import SHORT_RUN_RATE
 
 
 @pytest.mark.brokers
 def test_three_servers_keep_their_promises_through_a_kill_and_a_failover(tmp_path, stack):
-    with closing(postgres.SqlWorkload(tmp_path, postgres.Database(stack), seed=5)) as load:
+    with closing(postgres.SqlWorkload(tmp_path, postgres.Database(stack), seed=5, rate=SHORT_RUN_RATE)) as load:
         load.start()
-        postgres.kill(load)
+        Killer(load).kill()
         load.progress()
         load.database.fail_over()
-        load.progress(20)
+        load.progress(5)
         assert load.drain().violations() == []

@@ -1,8 +1,6 @@
-"""Keyed producers, a push and a pull consumer and a reader of ledgers, which write down what one server tells them."""
+"""Runs producers, consumers, repairs and changes of definition against servers, and gathers what they are told."""
 
-import base64
-import http.client
-import itertools
+import math
 import random
 import threading
 import time
@@ -11,196 +9,172 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from faults.history import BACKLOG, Delivery, Event, Fate, History
-from harness import Exchange, Server, Target, toml_table, until
+from faults.backends import BACKENDS
+from faults.consumers import Puller, PushTarget
+from faults.definitions import Definitions
+from faults.history import BACKLOG, History
+from faults.link import Link
+from faults.producers import Pace, Producer
+from faults.repairs import Repairs
+from harness import Server, until
 
-PRODUCERS = 2
-KEYS_PER_PRODUCER = 6
-AHEAD_MAX = 80
-FAILURE_RATE = 0.05
-REST = 0.03
+PRODUCERS = 8
+THREADS_MAX = 32
+# Events a second that a debug build keeps up with.
+SHORT_RUN_RATE = 600
 DRAIN_PATIENCE = 180
 # A broker's lag is measured from time to time, so it can read 0 with events still to come.
 BROKER_LAG_DELAY = 30
 
 
+class Crew:
+    """Threads that each repeat a step."""
+
+    def __init__(self) -> None:
+        self._pool, self._has_ended = ThreadPoolExecutor(THREADS_MAX), threading.Event()
+        self._threads: list[Future[None]] = []
+
+    def add(self, *steps: Callable[[], None]) -> None:
+        self._threads += [self._pool.submit(self._repeat, step) for step in steps]
+
+    def _repeat(self, step: Callable[[], None]) -> None:
+        while not self._has_ended.is_set():
+            step()
+
+    def check(self) -> None:
+        """Raises what any of them has raised."""
+        for thread in self._threads:
+            if thread.done():
+                thread.result()
+
+    def end(self) -> None:
+        self._has_ended.set()
+
+    def has_ended(self) -> bool:
+        self.check()
+        return all(thread.done() for thread in self._threads)
+
+
 class Workload:
-    """`broker` is a URL, or None for the embedded store. `topic` and `subscription` are further settings."""
+    """`rate` is in events a second. `broker` is a URL, if the topic is not on the servers' store. `subscription` has
+    settings for every subscription."""
 
     def __init__(
         self,
-        server: Server,
+        servers: list[Server],
         seed: int,
+        rate: float = math.inf,
+        backend: str = "embedded",
         broker: str | None = None,
-        topic: dict[str, Any] | None = None,
         subscription: dict[str, Any] | None = None,
     ) -> None:
-        self.server, self.dice, self.broker = server, random.Random(seed), broker
-        self.history = History(exactly_settled=broker is None)
-        self.topic = f"faults-{seed}-{time.time_ns()}"
-        self.taken = Counter[str]()
-        self._runs, self._confirmed = 0, 0
-        self._producing, self._consuming = threading.Event(), threading.Event()
-        self._pool = ThreadPoolExecutor(PRODUCERS + 2)
-        self._producers: list[Future[None]] = []
-        self._consumers: list[Future[None]] = []
-        self._target = Target()
-        self._target.respond = self._receive_push
-        self._config = self._tables(topic or {}, subscription or {})
+        self.servers, self.dice, self.broker, self.pace = servers, random.Random(seed), broker, Pace(rate)
+        self.history, self.topic = History(BACKENDS[backend]), f"faults-{seed}-{time.time_ns()}"
+        self._links: list[Link] = []
+        self._link, self._target = self.link(), PushTarget(self.history, self.dice.random())
+        self._definitions = Definitions(self.link(), servers, broker, self._target.url, subscription or {})
+        self._giving, self._taking = Crew(), Crew()
 
-    def _tables(self, topic: dict[str, Any], subscription: dict[str, Any]) -> list[str]:
-        patient = {"max_attempts": 1_000_000, "retry_delay": "10ms", "max_retry_delay": "50ms", "breaker_threshold": 0}
-        keys = {"topics": [self.topic]} | patient | subscription
-        return [
-            toml_table("backends.broker", url=self.broker) if self.broker else "",
-            toml_table(f"topics.{self.topic}", backend="broker" if self.broker else "embedded", **topic),
-            toml_table(f"subscriptions.{self.topic}-pull", timeout="5s", **keys),
-            toml_table(f"subscriptions.{self.topic}-push", timeout="10m", target=self._target.url, **keys),
-            toml_table(f"subscriptions.{self.topic}-push.headers", run="${RUN}"),
-        ]
+    def link(self) -> Link:
+        self._links.append(Link([server.port for server in self.servers], self.topic, self.history, self.dice.random()))
+        return self._links[-1]
 
-    def start_server(self) -> None:
-        self._runs += 1
-        self.server.env["RUN"] = str(self._runs)
-        self.server.start(*self._config)
+    def producer(self, number: int) -> Producer:
+        return Producer(self.link(), number, self.pace)
+
+    def start_servers(self) -> None:
+        """Those that are not running."""
+        for server in self.servers:
+            if server.process is None or server.process.poll() is not None:
+                server.start()
 
     def start(self) -> None:
-        self.start_server()
+        self._definitions.write_file()
+        self.start_servers()
+        self._definitions.create()
         # RabbitMQ gives a subscription only what is published once its queue exists.
-        for consumer in self.history.deliveries:
-            until(lambda name=consumer: self._status(name).get("state") == "active", consumer, DRAIN_PATIENCE)
-        self._producing.set()
-        self._consuming.set()
-        self._producers = [self._pool.submit(self._produce, number) for number in range(PRODUCERS)]
-        self._consumers = [self._pool.submit(self._repeat, step) for step in (self._pull, self._read_ledgers)]
+        until(lambda: all(map(self._link.status, self.history.accounts)), "every subscription", DRAIN_PATIENCE)
+        repaired, reader = Puller(self.link(), "repaired", failure_share=0.1), self.link()
+        self._taking.add(Puller(self.link(), "all", failure_share=0.005).step, repaired.step)
+        self._taking.add(Repairs(self.link(), repaired.settled).redrive, lambda: self._read(reader))
+        self._giving.add(self._definitions.step, *(self.producer(number).step for number in range(PRODUCERS)))
+        if self.history.backend.replays:
+            self._giving.add(Repairs(self.link(), repaired.settled).replay)
 
-    def progress(self, events: int = 5) -> None:
+    def _read(self, link: Link) -> None:
+        for consumer in self.history.accounts:
+            link.status(consumer)
+        link.ask("GET", link.route("repaired") + link.dice.choice(["/attempts?limit=5", "/timeline?since=5s"]))
+        time.sleep(0.1)
+
+    def _positions(self) -> Counter[str]:
+        takes = {name: account.takes for name, account in self.history.accounts.items()}
+        return Counter(takes, confirmed=self.history.confirmed)
+
+    def wait(self, condition: Callable[[], object], what: str) -> None:
+        def holds() -> object:
+            self._giving.check()
+            self._taking.check()
+            return condition()
+
+        until(holds, lambda: f"{what}, at {dict(self._positions())}", DRAIN_PATIENCE)
+
+    def progress(self, events: int = 1) -> None:
         """Returns once that many more events have been confirmed, and taken by each consumer."""
-        before, confirmed = self.taken.copy(), self._confirmed
+        before = self._positions()
+        self.wait(
+            lambda: all(count >= before[name] + events for name, count in self._positions().items()),
+            f"progress from {dict(before)}",
+        )
 
-        def reached() -> bool:
-            for worker in self._producers + self._consumers:
-                if worker.done():
-                    worker.result()
-            taken = min(self.taken[name] - before[name] for name in self.history.deliveries)
-            return min(taken, self._confirmed - confirmed) >= events
-
-        until(reached, lambda: f"progress from {confirmed} {before} to {self._confirmed} {self.taken}", DRAIN_PATIENCE)
+    def rate_over(self, seconds: float) -> float:
+        """The events confirmed each second, from now."""
+        confirmed, start = self.history.confirmed, time.monotonic()
+        time.sleep(seconds)
+        return (self.history.confirmed - confirmed) / (time.monotonic() - start)
 
     def drain(self) -> History:
         """Stops producing, and returns the history once the server says that nothing is left."""
-        self._producing.clear()
-        for producer in self._producers:
-            producer.result()
-        until(self._drained, lambda: f"the backlog to drain, with {self.taken} of {self._confirmed}", DRAIN_PATIENCE)
-        deadline = time.monotonic() + (BROKER_LAG_DELAY if self.broker else 0)
-        while time.monotonic() < deadline and any(map(self.history.missing, self.history.deliveries)):
-            time.sleep(REST)
-        until(self._drained, "the last ledgers", DRAIN_PATIENCE)
-        self._consuming.clear()
-        for consumer in self._consumers:
-            consumer.result()
+        self._giving.end()
+        self.wait(self._giving.has_ended, "the last publishes")
+        self.wait(self._drained, "the backlog to drain")
+        deadline = time.monotonic() + (BROKER_LAG_DELAY if self.history.backend.variable else 0)
+        while time.monotonic() < deadline and not (self._drained() and self._is_all_there()):
+            time.sleep(0.1)
+        self.wait(self._drained, "the last ledgers")
+        self._taking.end()
+        self.wait(self._taking.has_ended, "the last acks")
+        self._definitions.check_revision()
+        self.wait(lambda: self._link.ask("GET", f"{self._link.route('repaired')}/attempts"), "the recorded tries")
+        for server in self.servers:
+            self._read_log(server.log())
         return self.history
 
-    def close(self) -> None:
-        self._producing.clear()
-        self._consuming.clear()
-        self.server.close()
-        self._pool.shutdown()
-        self._target.close()
+    def _is_all_there(self) -> bool:
+        is_current = (self._definitions.shown_revision() or 0) >= self.history.revision
+        return is_current and not any(map(self.history.missing, self.history.accounts))
+
+    def _read_log(self, log: str) -> None:
+        self.history.count("reloads", log.count("reloaded the configuration"))
+        if (at := log.find("panicked")) >= 0:
+            self.history.note("panic", log[at : at + 500])
 
     def _drained(self) -> bool:
-        published = 0 if self.broker else self.server.ok("GET", f"/v1/topics/{self.topic}")["published"]
-        # Until it is attached, a subscription's ledger is empty.
-        statuses = map(self._status, self.history.deliveries)
-        ledgers = [status["ledger"] if status.get("state") == "active" else {} for status in statuses]
-        self.history.last_ledgers = dict(zip(self.history.deliveries, ledgers, strict=True))
-        return all(each and each["received"] >= published and not any(map(each.get, BACKLOG)) for each in ledgers)
+        topic = {"published": 0} if self.broker else self._link.ask("GET", f"/v1/topics/{self.topic}")
+        for name, account in self.history.accounts.items():
+            if not (topic and (status := self._link.status(name))) or status["repairs"]:
+                return False
+            ledger = account.last_ledger = status["ledger"]
+            if ledger["received"] < topic["published"] or any(ledger[count] for count in (*BACKLOG, "dead")):
+                return False
+        return True
 
-    def _repeat(self, step: Callable[[], None]) -> None:
-        while self._consuming.is_set():
-            step()
-
-    def _ask(self, method: str, path: str, body: object = None) -> dict[str, Any]:
-        """The answer, or nothing after a rest."""
-        try:
-            answer = self.server.http(method, path, body)
-            if answer.status == 200:
-                return dict(answer.json())
-        except (OSError, http.client.HTTPException):
-            pass
-        time.sleep(REST * (10 if self.broker else 1))
-        return {}
-
-    def _status(self, consumer: str) -> dict[str, Any]:
-        status = self._ask("GET", f"/v1/subscriptions/{self.topic}-{consumer}")
-        if status:
-            self.history.ledgers[consumer].append(status["ledger"])
-        return status
-
-    def _read_ledgers(self) -> None:
-        for consumer in self.history.deliveries:
-            self._status(consumer)
-        time.sleep(REST * 5)
-
-    def _produce(self, producer: int) -> None:
-        numbers = itertools.count(1)
-        while self._producing.is_set():
-            size = self.dice.choice([1, 1, 2, 8])
-            keys = [f"k{producer}-{self.dice.randrange(KEYS_PER_PRODUCER)}" for _ in range(size)]
-            events = [Event(key, next(numbers)) for key in keys]
-            self.history.fates |= dict.fromkeys(events, "unknown")
-            fate = self._publish(events, spoiled=self.dice.random() < FAILURE_RATE)
-            # With idempotency keys, asking again must find the first copy and store no second.
-            if fate == "unknown" and not self.broker and self.dice.random() < 0.5:
-                while self._producing.is_set() and fate != "confirmed":
-                    time.sleep(REST)
-                    fate = "confirmed" if self._publish(events) == "confirmed" else "unknown"
-            self.history.fates |= dict.fromkeys(events, fate)
-            self._confirmed += size * (fate == "confirmed")
-            # Far ahead of the consumers, it slows down so that the backlog stays small.
-            behind = self._confirmed - min(self.taken[name] for name in self.history.deliveries)
-            time.sleep(REST * (100 if behind > AHEAD_MAX else 3 if self.broker else 1))
-
-    def _publish(self, events: list[Event], spoiled: bool = False) -> Fate:
-        """A spoiled batch ends with an event that the server must refuse."""
-        items = [{"key": event.key, "base64": base64.b64encode(event.body()).decode()} for event in events]
-        for item, event in zip(items, [] if self.broker else events, strict=False):
-            item["idempotency_key"] = str(event)
-        items += [{"key": "k" * 1025, "text": ""}] * spoiled
-        try:
-            answer = self.server.http("POST", f"/v1/topics/{self.topic}/batch", {"events": items})
-        except ConnectionRefusedError:
-            return "refused"
-        except (OSError, http.client.HTTPException):
-            return "unknown"
-        if answer.status != 201:
-            return "refused" if answer.status < 500 or answer.status == 507 else "unknown"
-        self.history.ids |= dict(zip(events, answer.json()["ids"], strict=True))
-        return "confirmed"
-
-    def _receive_push(self, push: Exchange) -> int:
-        taken = self.dice.random() >= FAILURE_RATE
-        delivery = Delivery(Event.read(push.body), push.headers["Forebay-Id"], int(push.headers["run"]), taken)
-        self.history.deliveries["push"].append(delivery)
-        self.taken["push"] += taken
-        return 204 if taken else 500
-
-    def _pull(self) -> None:
-        route = f"/v1/subscriptions/{self.topic}-pull"
-        acks, nacks = {}, []
-        for item in self._ask("POST", f"{route}/pull", {"wait": "300ms", "encoding": "base64"}).get("events", []):
-            event = Event.read(base64.b64decode(item["base64"]))
-            delivery = Delivery(event, item["id"], taken=self.dice.random() >= FAILURE_RATE)
-            self.history.deliveries["pull"].append(delivery)
-            if delivery.taken:
-                acks[item["receipt"]] = delivery
-            else:
-                nacks.append(item["receipt"])
-        if acks:
-            accepted = self._ask("POST", f"{route}/ack", {"receipts": list(acks)}).get("accepted")
-            for delivery in acks.values():
-                delivery.settled = accepted == len(acks)
-            self.taken["pull"] += len(acks)
-        if nacks:
-            self._ask("POST", f"{route}/nack", {"receipts": nacks})
+    def close(self) -> None:
+        self._giving.end()
+        self._taking.end()
+        for server in self.servers:
+            server.close()
+        self._target.close()
+        until(lambda: self._giving.has_ended() and self._taking.has_ended(), "the load to end")
+        for link in self._links:
+            link.client.close()
