@@ -70,7 +70,7 @@ async fn write<T: Send + 'static>(
 /// About what an event takes on disk.
 fn stored_size(event: &NewEvent) -> usize {
     let attributes: usize = event.attributes.iter().map(|(name, value)| name.len() + value.len() + 4).sum();
-    let keys = event.key.as_ref().map_or(0, |key| key.len())
-        + event.idempotency_key.as_ref().map_or(0, |key| 3 * key.len() + 64);
+    let keys =
+        event.key.as_ref().map_or(0, |key| key.len()) + event.idempotency_key.as_ref().map_or(0, |key| key.len() + 48);
     event.body.len() + attributes + keys + event.content_type.as_ref().map_or(0, |text| text.len()) + 16
 }

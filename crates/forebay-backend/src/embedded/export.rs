@@ -1,5 +1,6 @@
 //! Reading a stopped store whole, a piece at a time, to copy it to another. Times come out as wall time.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
@@ -18,7 +19,8 @@ use serde::{Deserialize, Serialize};
 use super::directory::Directory;
 use super::feed_tables::record::{FeedRecord, REPAIRS_KIND};
 use super::feed_tables::{dead_letters, dispositions, repairs};
-use super::log::{self, Head, IdEpoch, Log, LogRead};
+use super::idempotency::claims;
+use super::log::{self, Head, Log, LogRead};
 use super::schema;
 use crate::error::damaged;
 use crate::history::{self, PackedChunk};
@@ -60,9 +62,8 @@ pub struct FeedName {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Position {
     step: usize,
-    /// The key of the step's last row: a number, a shelf row's three, or text.
+    /// The key of the step's last row: up to three numbers.
     after: [u64; 3],
-    after_text: Option<String>,
     /// The audit only grows, so this holds whatever else changes.
     audit_after: i64,
     /// Of [`Export::rows`].
@@ -156,7 +157,9 @@ impl Export {
         let count =
             |db: &Connection, table| db.query_one(&format!("SELECT count(*) FROM {table}"), [], |row| row.get(0));
         let mut rows: u64 = self.logs.iter().map(|log| log.head().events()).sum();
-        for table in ["idempotency_keys", "shelf", "letters", "audit"] {
+        let keys = "SELECT coalesce(sum(json_array_length(keys)), 0) FROM idempotency_claims";
+        rows += self.db.query_one(keys, [], |row| row.get::<_, u64>(0))?;
+        for table in ["shelf", "letters", "audit"] {
             let found: u64 = count(&self.db, table)?;
             rows += found;
         }
@@ -180,7 +183,7 @@ impl Export {
             let piece = self.read(step, position)?;
             let is_whole = matches!(step, Step::Topic(_) | Step::Feed(_, _, FeedPart::Record) | Step::HistoryStart);
             if is_whole || piece.is_none() {
-                (position.step, position.after, position.after_text) = (position.step + 1, [0; 3], None);
+                (position.step, position.after) = (position.step + 1, [0; 3]);
             }
             if let Some((piece, rows)) = piece {
                 position.rows_done += rows as u64;
@@ -232,18 +235,22 @@ impl Export {
     }
 
     fn read_keys(&self, log: &Log, position: &mut Position) -> Result<(Piece, usize)> {
-        let sql = "SELECT key, epoch, seq, at FROM idempotency_keys
-            WHERE topic = ?1 AND key >= coalesce(?2, '') AND key IS NOT ?2 AND seq >= ?3 AND seq < ?4
-            ORDER BY key LIMIT ?5";
-        let read = |row: &rusqlite::Row<'_>| {
-            let (key, epoch, seq, at): (String, u64, Seq, i64) = row.try_into()?;
-            Ok((key, IdEpoch(epoch).ids().of(seq), seq, Timestamp::from_micros(at) - self.ahead))
-        };
-        let values = (log.id, position.after_text.take(), log.head().origin, log.head().end.seq, PIECE_ROWS);
-        let keys: Vec<_> = self.db.prepare_cached(sql)?.query_and_then(values, read)?.collect::<Result<_>>()?;
-        position.after_text = keys.last().map(|(key, ..)| key.clone());
-        let rows = keys.len();
-        Ok((Piece::Keys(log.name.clone(), keys), rows))
+        let sql = "SELECT at, id, keys FROM idempotency_claims WHERE topic = ? AND (at, id) > (?, ?) ORDER BY at, id";
+        let (mut select, head) = (self.db.prepare_cached(sql)?, log.head());
+        let mut rows = select.query((log.id, position.after[0], position.after[1]))?;
+        // A key that expired and was used again may have two claims.
+        let mut latest = BTreeMap::new();
+        while latest.len() < PIECE_ROWS
+            && let Some(row) = rows.next()?
+        {
+            position.after = [row.get(0)?, row.get(1)?, 0];
+            let at = Timestamp::from_micros(row.get(0)?) - self.ahead;
+            let claims = claims::parse(row)?.into_iter().filter(|(_, seq)| (head.origin..head.end.seq).contains(seq));
+            latest.extend(claims.map(|(key, seq)| (key, (seq, at))));
+        }
+        let (reader, count) = (log.reader(&self.db, head), latest.len());
+        let keys = latest.into_iter().map(|(key, (seq, at))| Ok((key, reader.id_of(seq)?, seq, at)));
+        Ok((Piece::Keys(log.name.clone(), keys.collect::<Result<_>>()?), count))
     }
 
     fn read_feed(

@@ -17,6 +17,7 @@ use super::job_queue::COMMIT_BYTES_MAX;
 use super::log::key_index::{self, KeyRun};
 use super::log::{Head, Log, LogSettings};
 use super::schema::PAGE_BYTES;
+use super::segment_writer::SegmentWriter;
 use super::shared::Shared;
 use super::writer::{JobCost, PendingJob, Transaction, Writer};
 use crate::Result;
@@ -35,16 +36,28 @@ pub struct Janitor {
     db: Connection,
     shared: Arc<Shared>,
     writer: Writer,
+    segment_writer: SegmentWriter,
     /// For each topic that could not be trimmed: its count of changes then, and whether retention had passed.
     untrimmable: HashMap<i64, (u64, bool)>,
     /// For each topic: where its key index ends, as far as this run has looked.
     indexed_to: HashMap<i64, LogPosition>,
     synced_at: Instant,
+    ticked_at: Instant,
 }
 
 impl Janitor {
-    pub fn new(db: Connection, shared: Arc<Shared>, writer: Writer) -> Self {
-        Self { db, shared, writer, untrimmable: HashMap::new(), indexed_to: HashMap::new(), synced_at: Instant::now() }
+    pub fn new(db: Connection, shared: Arc<Shared>, writer: Writer, segment_writer: SegmentWriter) -> Self {
+        let (untrimmable, indexed_to) = Default::default();
+        Self {
+            db,
+            shared,
+            writer,
+            segment_writer,
+            untrimmable,
+            indexed_to,
+            synced_at: Instant::now(),
+            ticked_at: Instant::now(),
+        }
     }
 
     /// Works until `stop`'s sender is dropped.
@@ -68,12 +81,21 @@ impl Janitor {
             jobs.push(self.writer.submit(JobCost::SYNCED, |_| Ok(false)));
         }
         let now = self.shared.clock.now();
+        // Rounds follow each other at once while there is other work.
+        let is_tick = self.ticked_at.elapsed() >= TICK;
+        if is_tick {
+            self.ticked_at = Instant::now();
+        }
         for log in self.shared.all_logs() {
-            jobs.extend(self.index_keys(&log, now).inspect_err(|error| self.shared.report_error(error)).ok().flatten());
+            jobs.extend(
+                self.index_keys(&log, now, is_tick).inspect_err(|error| self.shared.report_error(error)).ok().flatten(),
+            );
             // One damaged topic must not keep the others from being trimmed.
             jobs.extend(self.clean(log, now).inspect_err(|error| self.shared.report_error(error)).ok().flatten());
         }
         let mut more = jobs.into_iter().fold(false, |more, pending| more | (pending.wait() == Ok(true)));
+        let indexed = self.segment_writer.work(&self.db, &self.shared, &self.writer);
+        more |= indexed.inspect_err(|error| self.shared.report_error(error)) == Ok(true);
         if self.shared.disk_space.is_full() {
             more |= self.free_space()?;
         }
@@ -113,10 +135,11 @@ impl Janitor {
     }
 
     /// Adds one run to the topic's key index, if it has enough events for one.
-    fn index_keys(&mut self, log: &Log, now: Timestamp) -> Result<Option<PendingJob<bool>>> {
+    fn index_keys(&mut self, log: &Log, now: Timestamp, is_tick: bool) -> Result<Option<PendingJob<bool>>> {
         let (head, topic) = (log.head(), log.id);
         let known = self.indexed_to.get(&topic).filter(|known| known.seq > head.first.seq).unwrap_or(&head.first);
-        if !key_index::fills_run(*known, head.end) || self.shared.disk_space.is_full() {
+        let is_busy = now.since(head.last_at) <= BUSY_FOR;
+        if !key_index::fills_run(*known, head.end) || self.shared.disk_space.is_full() || (is_busy && !is_tick) {
             return Ok(None);
         }
         // After an error the topic is left alone until it has grown by another run.
@@ -130,8 +153,7 @@ impl Janitor {
         }
         let (run, end) = KeyRun::read_chunks(&mut reader, from.seq)?;
         self.indexed_to.insert(topic, end);
-        let goes_on = now.since(head.last_at) > BUSY_FOR;
-        Ok(Some(self.writer.submit(UNSYNCED, move |transaction| run.save(transaction.db, topic).map(|()| goes_on))))
+        Ok(Some(self.writer.submit(UNSYNCED, move |transaction| run.save(transaction.db, topic).map(|()| !is_busy))))
     }
 
     /// The new first event, if it can move. Reads nothing unless a limit is passed and something has changed.

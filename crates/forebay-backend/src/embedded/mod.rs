@@ -6,12 +6,13 @@
 //! | --- | --- |
 //! | [`topic`], [`feed`], [`backup`], [`audit`], `export` | What callers hold and call |
 //! | [`open_store`] | Starts and stops the threads |
-//! | [`janitor`] | Trims in the background |
+//! | [`janitor`], [`segment_writer`] | Trims in the background; writes the index of idempotency keys |
 //! | [`feed_tables`] | How far each subscription has got, with its shelf and dead letters |
 //! | [`writer`], [`readers`] | The one thread that commits every change, and the connections that read |
 //! | [`checkpoint`] | Keeps the write-ahead log short |
 //! | [`shared`] | What the threads have in common |
 //! | [`disk_space`], [`store_clock`], [`log`] | Free space; time across restarts; each topic's events, in chunks |
+//! | [`idempotency`] | Which event has each idempotency key |
 //! | [`directory`], [`schema`] | The files, and the tables in them |
 
 mod append;
@@ -24,12 +25,14 @@ mod disk_space;
 pub(crate) mod export;
 mod feed;
 mod feed_tables;
+mod idempotency;
 mod janitor;
 mod job_queue;
 mod log;
 mod open_store;
 mod readers;
 mod schema;
+mod segment_writer;
 mod shared;
 mod store_clock;
 mod topic;

@@ -15,10 +15,11 @@ use super::feed_tables::record;
 use super::janitor::Janitor;
 use super::log::{Log, LogRead};
 use super::readers::Readers;
+use super::segment_writer::SegmentWriter;
 use super::shared::{Shared, closed};
 use super::store_clock::StoreClock;
 use super::writer::Writer;
-use super::{checkpoint, log, schema};
+use super::{checkpoint, idempotency, log, schema};
 use crate::{Error, Result};
 
 const WRITER_CACHE_KIB: i32 = 4096;
@@ -67,7 +68,7 @@ impl OpenStore {
         schema::migrate(&mut db)?;
         let logs = log::load_all(&db)?;
         let clock = StoreClock::resume(&db, logs.iter().map(|log| log.head().last_at).max().unwrap_or_default())?;
-        let shared = Arc::new(Shared::new(directory, disk_space, clock, logs));
+        let shared = Arc::new(Shared::new(directory, disk_space, clock, idempotency::Index::load(&db)?, logs));
         db.pragma_update(None, "journal_size_limit", shared.disk_space.wal_file_bytes_max())?;
         let helper = || -> Result<_> {
             let db = shared.directory.connect(HELPER_CACHE_KIB)?;
@@ -76,10 +77,11 @@ impl OpenStore {
         };
         let (readers, for_checkpoints, for_janitor) = (Readers::open(Arc::clone(&shared))?, helper()?, helper()?);
 
+        let segment_writer = SegmentWriter::new(&db)?;
         let (request_checkpoint, requests) = mpsc::sync_channel(1);
         let (stop_janitor, stop) = mpsc::channel();
         let (writer, commit) = Writer::new(db, Arc::clone(&shared), request_checkpoint);
-        let janitor = Janitor::new(for_janitor.0, for_janitor.1, writer.clone());
+        let janitor = Janitor::new(for_janitor.0, for_janitor.1, writer.clone(), segment_writer);
         let threads = Threads {
             stop_janitor,
             writer: spawn("writer", commit)?,

@@ -14,7 +14,21 @@ pub const VERSION: usize = MIGRATIONS.len();
 pub const PAGE_BYTES: u64 = 4096;
 
 /// Step `n` leads from format `n` to `n + 1`. A released step never changes.
-const MIGRATIONS: &[&[&str]] = &[&[TABLES, shelf::SCHEMA], &[LETTER_CAUSES, CLOCK, AUDIT, KEY_HASHES]];
+const MIGRATIONS: &[&[&str]] =
+    &[&[TABLES, shelf::SCHEMA], &[LETTER_CAUSES, CLOCK, AUDIT, KEY_HASHES], &[IDEMPOTENCY_CLAIMS]];
+
+const IDEMPOTENCY_CLAIMS: &str = "
+    CREATE TABLE idempotency_claims (
+        id INTEGER PRIMARY KEY, topic INTEGER NOT NULL, at INTEGER NOT NULL, first INTEGER NOT NULL, keys TEXT NOT NULL
+    );
+    INSERT INTO idempotency_claims SELECT NULL, topic, at, min(seq), json_group_array(json_array(key, seq))
+        FROM idempotency_keys INDEXED BY idempotency_keys_by_age GROUP BY topic, at;
+    DROP TABLE idempotency_keys;
+    CREATE INDEX idempotency_claims_by_age ON idempotency_claims (topic, at);
+    CREATE TABLE idempotency_segments (
+        id INTEGER PRIMARY KEY, blocks INTEGER NOT NULL, entries INTEGER NOT NULL, last_row INTEGER NOT NULL
+    );
+    CREATE TABLE idempotency_blocks (id INTEGER PRIMARY KEY, entries BLOB NOT NULL);";
 
 /// Both are null in older letters.
 const LETTER_CAUSES: &str = "

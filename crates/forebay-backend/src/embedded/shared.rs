@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::directory::Directory;
 use super::disk_space::DiskSpace;
+use super::idempotency;
 use super::log::{Cache, Log};
 use super::store_clock::StoreClock;
 use crate::{Error, Result};
@@ -17,6 +18,7 @@ pub struct Shared {
     pub disk_space: DiskSpace,
     pub clock: StoreClock,
     pub cache: Cache,
+    pub idempotency: idempotency::Index,
     pub logs: Mutex<HashMap<String, Arc<Log>>>,
     /// Held through each transaction, and by the checkpointer when it needs the write-ahead log to stand still.
     pub write_lock: Mutex<()>,
@@ -30,12 +32,19 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(directory: Directory, disk_space: DiskSpace, clock: StoreClock, logs: Vec<Arc<Log>>) -> Self {
+    pub fn new(
+        directory: Directory,
+        disk_space: DiskSpace,
+        clock: StoreClock,
+        idempotency: idempotency::Index,
+        logs: Vec<Arc<Log>>,
+    ) -> Self {
         Self {
             disk_space,
             directory,
             clock,
             cache: Cache::default(),
+            idempotency,
             last_log_id: logs.iter().map(|log| log.id).max().unwrap_or(0).into(),
             logs: Mutex::new(logs.into_iter().map(|log| (log.name.clone(), log)).collect()),
             write_lock: Mutex::default(),

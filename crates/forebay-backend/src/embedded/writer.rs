@@ -50,7 +50,9 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn log(&mut self, log: &Arc<Log>) -> &mut StagedLog<'a> {
-        self.logs.entry(log.id).or_insert_with(|| StagedLog::new(Arc::clone(log), self.db, self.now))
+        self.logs
+            .entry(log.id)
+            .or_insert_with(|| StagedLog::new(Arc::clone(log), self.db, &self.shared.idempotency, self.now))
     }
 
     /// Claims disk space for new events.
@@ -84,8 +86,11 @@ trait Job: Send {
 struct Call<F, T> {
     work: F,
     output: Option<T>,
-    reply: oneshot::Sender<Result<T>>,
+    reply: oneshot::Sender<Answered<F, T>>,
 }
+
+/// The work goes back too, since memory is freed far more cheaply by the thread that took it.
+type Answered<F, T> = (Result<T>, F);
 
 impl<F: Fn(&mut Transaction<'_>) -> Result<T> + Send, T: Send> Job for Call<F, T> {
     fn run(&mut self, transaction: &mut Transaction<'_>) -> Result<()> {
@@ -94,8 +99,8 @@ impl<F: Fn(&mut Transaction<'_>) -> Result<T> + Send, T: Send> Job for Call<F, T
     }
 
     fn answer(self: Box<Self>, commit: Result<()>) {
-        let Self { output, reply, .. } = *self;
-        _ = reply.send(commit.and_then(|()| output.ok_or_else(closed)));
+        let Self { work, output, reply } = *self;
+        _ = reply.send((commit.and_then(|()| output.ok_or_else(closed)), work));
     }
 }
 
@@ -109,18 +114,20 @@ impl<T, F: Fn(&mut Transaction<'_>) -> Result<T> + Send + 'static> Work<T> for F
 #[derive(Clone)]
 pub struct Writer(mpsc::Sender<Option<Queued>>);
 
+type BoxedWork<T> = Box<dyn Fn(&mut Transaction<'_>) -> Result<T> + Send>;
+
 /// The outcome of a job that has been queued.
-pub struct PendingJob<T>(oneshot::Receiver<Result<T>>);
+pub struct PendingJob<T>(oneshot::Receiver<Answered<BoxedWork<T>, T>>);
 
 impl<T> PendingJob<T> {
     pub fn wait(self) -> Result<T> {
-        self.0.blocking_recv().map_err(|_| closed())?
+        self.0.blocking_recv().map_err(|_| closed())?.0
     }
 }
 
-fn call<T: Send + 'static>(cost: JobCost, work: impl Work<T>) -> (Queued, PendingJob<T>) {
-    let (reply, outcome) = oneshot::channel();
-    ((cost, Box::new(Call { work, output: None, reply })), PendingJob(outcome))
+fn call<T: Send + 'static, F: Work<T>>(cost: JobCost, work: F) -> (Queued, oneshot::Receiver<Answered<F, T>>) {
+    let (reply, answered) = oneshot::channel();
+    ((cost, Box::new(Call { work, output: None, reply })), answered)
 }
 
 impl Writer {
@@ -140,9 +147,9 @@ impl Writer {
         cost: JobCost,
         work: impl Fn(&mut Transaction<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (job, pending) = call(cost, work);
+        let (job, answered) = call(cost, work);
         self.0.send(Some(job)).await.map_err(|_| closed())?;
-        pending.0.await.map_err(|_| closed())?
+        answered.await.map_err(|_| closed())?.0
     }
 
     /// For the store's own threads.
@@ -151,9 +158,9 @@ impl Writer {
         cost: JobCost,
         work: impl Fn(&mut Transaction<'_>) -> Result<T> + Send + 'static,
     ) -> PendingJob<T> {
-        let (job, pending) = call(cost, work);
+        let (job, answered) = call(cost, Box::new(work) as BoxedWork<T>);
         _ = self.0.blocking_send(Some(job));
-        pending
+        PendingJob(answered)
     }
 
     /// Ends the thread after the jobs queued so far. For the store's own threads.

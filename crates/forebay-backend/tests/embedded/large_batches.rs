@@ -42,17 +42,17 @@ async fn nothing_is_left_of_one_that_is_given_up_or_cut_short_by_a_crash() {
     let other = store.open_topic("other", spec(|_| {})).await.unwrap();
     publish(&topic, 1, 1).await;
     let mut batch = topic.append(large_batch());
-    while count_rows(directory.path(), "idempotency_keys") == 0 {
+    while count_rows(directory.path(), "idempotency_claims") == 0 {
         assert!(poll!(&mut batch).is_pending());
         publish(&other, 1, 1).await;
     }
     for file in ["forebay.db", "forebay.db-wal"] {
         std::fs::copy(directory.path().join(file), crashed.path().join(file)).unwrap();
     }
-    assert!(count_rows(crashed.path(), "idempotency_keys") > 0);
+    assert!(count_rows(crashed.path(), "idempotency_claims") > 0);
 
     drop(batch);
-    until("its parts to be deleted", || count_rows(directory.path(), "idempotency_keys") == 0).await;
+    until("its parts to be deleted", || count_rows(directory.path(), "idempotency_claims") == 0).await;
     let (_restarted, restarted_topic) = open(crashed.path(), |_| {}).await;
     for topic in [topic, restarted_topic] {
         assert_eq!(topic.state().published, 1);

@@ -37,7 +37,7 @@ async fn expired_idempotency_keys_are_deleted_and_free_again() {
     let directory = tempdir().unwrap();
     let (_store, topic) = open(directory.path(), |topic| topic.dedup_window = Duration::from_millis(50)).await;
     topic.append((0..2500).map(|key| once(&key.to_string())).collect()).await.unwrap();
-    until("the keys to go", || count_rows(directory.path(), "idempotency_keys") == 0).await;
+    until("the keys to go", || count_rows(directory.path(), "idempotency_claims") == 0).await;
     assert!(!topic.append(vec![once("7")]).await.unwrap()[0].duplicate);
 }
 

@@ -8,13 +8,14 @@ use forebay_core::event::{NewEvent, Published};
 use forebay_core::feed::Seq;
 use forebay_core::order::partition_of;
 use forebay_core::time::Timestamp;
-use rusqlite::{Connection, OptionalExtension};
+use rusqlite::Connection;
 
 use super::chunk::{Chunk, ChunkBuilder, Header};
-use super::id::{IdEpoch, Ids};
+use super::id::Ids;
 use super::{Cache, Head, Log, Reader};
 use crate::Result;
 use crate::codec::Content;
+use crate::embedded::idempotency::{self, Claims};
 use crate::embedded::schema::to_checked;
 
 /// The most rows that one round of cleaning up deletes.
@@ -33,6 +34,9 @@ pub struct StagedLog<'a> {
     log: Arc<Log>,
     db: &'a Connection,
     ids: Ids,
+    claims: Claims<'a>,
+    /// Keys that were claimed at or before this have expired.
+    keys_expired_at: Timestamp,
     /// The store time of every event in this commit, and how far that is ahead of their stamp.
     now: Timestamp,
     offset: ClockOffset,
@@ -45,11 +49,26 @@ pub struct StagedLog<'a> {
 }
 
 impl<'a> StagedLog<'a> {
-    pub fn new(log: Arc<Log>, db: &'a Connection, clock: SavedClock) -> Self {
+    pub fn new(log: Arc<Log>, db: &'a Connection, keys: &'a idempotency::Index, clock: SavedClock) -> Self {
         let (head, ids) = (log.head(), log.epoch.ids());
         let SavedClock { latest: now, offset } = clock;
         let (written, floors) = Default::default();
-        Self { head, log, db, ids, now, offset, builder: None, written, written_bytes: 0, floors }
+        let claims = Claims::new(db, keys, log.id, now);
+        let keys_expired_at = log.settings().dedup_window.map_or(Timestamp::MIN, |window| now - window);
+        Self {
+            head,
+            log,
+            db,
+            ids,
+            claims,
+            keys_expired_at,
+            now,
+            offset,
+            builder: None,
+            written,
+            written_bytes: 0,
+            floors,
+        }
     }
 
     /// A feed's stored floor has changed. It is `None` where there is no feed, or it needs nothing of the log.
@@ -102,6 +121,8 @@ impl<'a> StagedLog<'a> {
         is_last: bool,
     ) -> Result<(Vec<Published>, UnfinishedBatch)> {
         self.finish_chunk()?;
+        // Its claims have rows to themselves, so that they can be discarded.
+        self.claims.finish_row()?;
         if earlier.is_none() {
             self.discard_unfinished_batch()?;
         }
@@ -134,10 +155,7 @@ impl<'a> StagedLog<'a> {
         for table in ["chunks", "epochs", "stamp_offsets"] {
             self.db.execute(&format!("DELETE FROM {table} WHERE topic = ? AND first >= ?"), (topic, end))?;
         }
-        let keys = "DELETE FROM idempotency_keys INDEXED BY idempotency_keys_by_age
-            WHERE topic = ? AND at >= ? AND seq >= ?";
-        self.db.execute(keys, (topic, self.head.last_at.as_micros(), end))?;
-        Ok(())
+        self.claims.delete_from(end, self.head.last_at)
     }
 
     /// Chunks record the count in force, so the one being built ends here.
@@ -189,19 +207,14 @@ impl<'a> StagedLog<'a> {
 
     /// Deletes a slice of the idempotency keys that were claimed at or before `until`.
     pub fn expire_keys(&mut self, until: Timestamp) -> Result<()> {
-        let delete = "DELETE FROM idempotency_keys WHERE topic = ?1 AND key IN
-            (SELECT key FROM idempotency_keys INDEXED BY idempotency_keys_by_age
-             WHERE topic = ?1 AND at <= ?2 LIMIT ?3)";
-        self.db.prepare_cached(delete)?.execute((self.log.id, until.as_micros(), SLICE_ROWS))?;
-        let mut oldest = self.db.prepare_cached("SELECT min(at) FROM idempotency_keys WHERE topic = ?")?;
-        let oldest: Option<i64> = oldest.query_row([self.log.id], |row| row.get(0))?;
-        self.head.oldest_key = oldest.map(Timestamp::from_micros);
+        self.head.oldest_key = self.claims.expire(until)?;
         Ok(())
     }
 
     /// The last step before the commit.
     pub fn save(&mut self) -> Result<()> {
         self.finish_chunk()?;
+        self.claims.finish_row()?;
         let stored = self.log.head();
         if self.head != stored {
             let sql = "INSERT INTO topics VALUES (?1, ?2, ?3) ON CONFLICT (id) DO UPDATE SET head = ?3";
@@ -229,14 +242,10 @@ impl<'a> StagedLog<'a> {
 
     /// Gives the key to the next event, unless an earlier one still has it.
     fn claim_key(&mut self, key: &str) -> Result<Option<Published>> {
-        let expired = self.log.settings().dedup_window.map_or(Timestamp::MIN, |window| self.now - window);
-        let sql = "SELECT epoch, seq FROM idempotency_keys WHERE topic = ? AND key = ? AND at > ? AND seq >= ?";
-        let live = (self.log.id, key, expired.as_micros(), self.head.origin);
-        if let Some((epoch, seq)) = self.db.prepare_cached(sql)?.query_row(live, |row| row.try_into()).optional()? {
-            return Ok(Some(Published { id: IdEpoch(epoch).ids().of(seq), duplicate: true }));
+        let is_live = |at, seq| at > self.keys_expired_at && seq >= self.head.origin;
+        if let Some(seq) = self.claims.claim(key, self.head.end.seq, is_live)? {
+            return Ok(Some(Published { id: self.log.reader(self.db, self.head).id_of(seq)?, duplicate: true }));
         }
-        let claim = (self.log.id, key, self.now.as_micros(), self.head.end.seq, self.log.epoch.0);
-        self.db.prepare_cached("INSERT OR REPLACE INTO idempotency_keys VALUES (?, ?, ?, ?, ?)")?.execute(claim)?;
         self.head.oldest_key.get_or_insert(self.now);
         Ok(None)
     }

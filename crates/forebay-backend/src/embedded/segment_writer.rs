@@ -1,0 +1,158 @@
+//! The janitor's work on the index of idempotency keys: it writes the keys in memory as a segment, merges segments of
+//! about one size, and deletes those whose keys have all expired. A merge that is cut short starts again.
+
+use std::collections::BTreeMap;
+
+use rusqlite::Connection;
+
+use super::idempotency::RowId;
+use super::idempotency::segment::{self, Blocks, Segment};
+use super::shared::Shared;
+use super::writer::{JobCost, Writer};
+use crate::Result;
+
+/// So many keys in memory make a segment.
+const SEGMENT_ENTRIES_MIN: u64 = 32 * 1024;
+/// So many segments of one tier make one of the next.
+const MERGED_AT_ONCE: usize = 4;
+/// Half a megabyte, for one job of the writer.
+const SLICE_BLOCKS: u64 = 150;
+
+pub struct SegmentWriter {
+    last_id: i64,
+    /// By the tier of their inputs. A long one goes on beside those of smaller segments.
+    merges: BTreeMap<u32, Merge>,
+    /// Segments that do not count, and may still have blocks.
+    unused: Vec<i64>,
+}
+
+struct Merge {
+    inputs: Vec<Segment>,
+    output: Segment,
+    next_block: u64,
+}
+
+fn tier_of(segment: &Segment) -> u32 {
+    (segment.entries / SEGMENT_ENTRIES_MIN).max(1).ilog(MERGED_AT_ONCE as u64)
+}
+
+/// What a power cut undoes of this is made again from the claims.
+fn write<T: Send + 'static>(
+    writer: &Writer,
+    bytes: usize,
+    work: impl Fn(&Connection) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    writer.submit(JobCost { sync: false, bytes }, move |transaction| work(transaction.db)).wait()
+}
+
+fn write_blocks(writer: &Writer, blocks: Blocks) -> Result<()> {
+    write(writer, blocks.bytes(), move |db| blocks.save(db))
+}
+
+impl SegmentWriter {
+    pub fn new(db: &Connection) -> Result<Self> {
+        let (mut unused, segments) = (segment::ids_with_blocks(db)?, Segment::load_all(db)?);
+        let last_id = unused.last().copied().unwrap_or(0);
+        unused.retain(|id| segments.iter().all(|segment| segment.id != *id));
+        Ok(Self { last_id, merges: BTreeMap::new(), unused })
+    }
+
+    /// Takes a step of each kind, and says whether there is more to do at once.
+    pub fn work(&mut self, db: &Connection, shared: &Shared, writer: &Writer) -> Result<bool> {
+        let has_room = !shared.disk_space.is_full();
+        if has_room {
+            self.write_recent(db, shared, writer)?;
+        }
+        let segments = shared.idempotency.segments();
+        if !segments.is_empty() {
+            let first_row: Option<RowId> =
+                db.prepare_cached("SELECT min(id) FROM idempotency_claims")?.query_one([], |row| row.get(0))?;
+            let first_row = first_row.unwrap_or(RowId::MAX);
+            let (expired, live): (Vec<_>, _) = segments.into_iter().partition(|segment| segment.last_row < first_row);
+            self.delete_expired(expired, shared, writer)?;
+            if has_room {
+                self.start_merges(&live);
+                self.advance_merges(db, first_row, shared, writer)?;
+            }
+        }
+        if let Some(&id) = self.unused.last()
+            && !write(writer, 0, move |db| segment::delete_blocks(db, id, SLICE_BLOCKS))?
+        {
+            self.unused.pop();
+        }
+        let is_merging = has_room && !self.merges.is_empty();
+        Ok(shared.idempotency.review_filters(db)? || is_merging || !self.unused.is_empty())
+    }
+
+    fn new_segment(&mut self, entries: u64, last_row: RowId) -> Segment {
+        self.last_id += 1;
+        Segment::sized_for(self.last_id, entries, last_row)
+    }
+
+    fn write_recent(&mut self, db: &Connection, shared: &Shared, writer: &Writer) -> Result<()> {
+        let keys = shared.idempotency.set_aside(SEGMENT_ENTRIES_MIN, || shared.write_lock.lock());
+        let Some(keys) = keys else { return Ok(()) };
+        let mut segment = self.new_segment(keys.count(), keys.last_row);
+        let blocks = segment.pack(0..segment.blocks, keys.entries());
+        write(writer, blocks.bytes(), move |db| blocks.save(db).and_then(|()| segment.save(db)))?;
+        shared.idempotency.add_segment(db, segment);
+        Ok(())
+    }
+
+    fn delete_expired(&mut self, mut expired: Vec<Segment>, shared: &Shared, writer: &Writer) -> Result<()> {
+        expired.retain(|segment| self.merges.values().all(|merge| !merge.inputs.contains(segment)));
+        if expired.is_empty() { Ok(()) } else { self.replace(expired, None, shared, writer) }
+    }
+
+    fn start_merges(&mut self, smallest_first: &[Segment]) {
+        for segments in smallest_first.chunk_by(|one, next| tier_of(one) == tier_of(next)) {
+            let tier = tier_of(&segments[0]);
+            if let Some(inputs) = segments.get(..MERGED_AT_ONCE).filter(|_| !self.merges.contains_key(&tier)) {
+                let last_row = inputs.iter().map(|input| input.last_row).max().unwrap_or(0);
+                let output = self.new_segment(inputs.iter().map(|input| input.entries).sum(), last_row);
+                self.merges.insert(tier, Merge { inputs: inputs.to_vec(), output, next_block: 0 });
+            }
+        }
+    }
+
+    fn advance_merges(&mut self, db: &Connection, first_row: RowId, shared: &Shared, writer: &Writer) -> Result<()> {
+        for tier in Vec::from_iter(self.merges.keys().copied()) {
+            let Some(mut merge) = self.merges.remove(&tier) else { continue };
+            let id = merge.output.id;
+            let advanced = merge.pack_slice(db, first_row).and_then(|blocks| write_blocks(writer, blocks));
+            let advanced = advanced.and_then(|()| {
+                if merge.next_block < merge.output.blocks {
+                    self.merges.insert(tier, merge);
+                    return Ok(());
+                }
+                self.replace(merge.inputs, Some(merge.output), shared, writer)
+            });
+            advanced.inspect_err(|_| self.unused.push(id))?;
+        }
+        Ok(())
+    }
+
+    fn replace(&mut self, old: Vec<Segment>, new: Option<Segment>, shared: &Shared, writer: &Writer) -> Result<()> {
+        let to_delete = old.clone();
+        write(writer, 0, move |db| {
+            to_delete.iter().try_for_each(|segment| segment.delete(db))?;
+            new.map_or(Ok(()), |segment| segment.save(db))
+        })?;
+        shared.idempotency.replace_segments(&old, new);
+        self.unused.extend(old.iter().map(|segment| segment.id));
+        Ok(())
+    }
+}
+
+impl Merge {
+    /// Leaves out the entries of rows before `first_row`, which have expired.
+    fn pack_slice(&mut self, db: &Connection, first_row: RowId) -> Result<Blocks> {
+        let blocks = self.next_block..self.output.blocks.min(self.next_block + SLICE_BLOCKS);
+        let mut entries = Vec::new();
+        for input in &self.inputs {
+            input.read(db, self.output.hashes_in(&blocks), |entry| entries.push(entry))?;
+        }
+        self.next_block = blocks.end;
+        Ok(self.output.pack(blocks, entries.into_iter().filter(|(_, row)| *row >= first_row)))
+    }
+}
