@@ -4,6 +4,7 @@
 //! them; else `text` when they are UTF-8; else `base64`. A parser drops white space, so a consumer that needs the exact
 //! bytes of a JSON body asks for `base64`.
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::io::Write;
 
@@ -31,8 +32,14 @@ pub struct WireOptions {
 pub fn write_deliveries(out: &mut Vec<u8>, deliveries: &[Delivery], options: WireOptions) {
     out.reserve(deliveries.iter().map(|delivery| delivery.event.body.len() + FIELDS_BYTES).sum());
     out.extend_from_slice(b"{\"events\":");
+    let last_time = RefCell::new((None, String::new()));
     write_objects(out, deliveries, |out, delivery| {
-        write_event_fields(out, &delivery.event, &delivery.topic, options.base64);
+        // The events of one commit share their time, which is the slowest field to write.
+        let (time, text) = &mut *last_time.borrow_mut();
+        if time.replace(delivery.event.published_at) != Some(delivery.event.published_at) {
+            *text = delivery.event.published_at.to_string();
+        }
+        write_fields_with_time(out, &delivery.event, &delivery.topic, text, options.base64);
         write_field(out, "attempt", &delivery.attempt);
         if options.receipts {
             write_plain_field(out, "receipt", delivery.receipt);
@@ -54,12 +61,16 @@ pub fn write_objects<T>(out: &mut Vec<u8>, items: &[T], write_fields: impl Fn(&m
 
 /// Appends an event's fields, without braces.
 pub fn write_event_fields(out: &mut Vec<u8>, event: &Event, topic: &str, base64: bool) {
+    write_fields_with_time(out, event, topic, &event.published_at.to_string(), base64);
+}
+
+fn write_fields_with_time(out: &mut Vec<u8>, event: &Event, topic: &str, published_at: &str, base64: bool) {
     out.extend_from_slice(b"\"id\":");
     write_value(out, &event.id);
     write_field(out, "topic", topic);
     write_field(out, "partition", &event.partition);
     write_field(out, "key", &event.key);
-    write_plain_field(out, "published_at", event.published_at);
+    write_field(out, "published_at", published_at);
     write_field(out, "content_type", &event.content_type);
     write_field(out, "attributes", &event.attributes);
     write_body(out, &event.body, base64);

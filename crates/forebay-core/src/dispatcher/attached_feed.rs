@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use super::eviction::Eviction;
+use super::footprint::weight;
 use super::lanes::Lanes;
 use super::locate::Search;
 use super::reading::SentReads;
@@ -52,6 +53,14 @@ pub(super) struct WindowEntry {
     /// Whether the shelf has its row.
     pub stored: bool,
     pub stage: Stage,
+    /// The memory that it takes. It is kept here so that counting need not fetch the event.
+    pub weight: u64,
+}
+
+impl WindowEntry {
+    pub fn new(Entry { row, event }: Entry, stored: bool) -> Self {
+        Self { weight: weight(&event), row, event, stored, stage: Stage::Behind }
+    }
 }
 
 /// The changes of one request, and what follows once they are durable.

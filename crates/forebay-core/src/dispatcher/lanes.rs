@@ -6,7 +6,6 @@ use std::collections::{BTreeSet, BinaryHeap, VecDeque};
 
 use super::Map;
 use super::attached_feed::{AttachedFeed, Stage, WindowEntry};
-use super::footprint::weight;
 use super::search_pace::SearchPace;
 use crate::event::Event;
 use crate::event::EventId;
@@ -112,7 +111,7 @@ impl Lanes {
         let count = self.count(window_entry.stage);
         count.events += 1;
         count.untried += usize::from(window_entry.row.tries.is_none());
-        count.bytes += weight(&window_entry.event);
+        count.bytes += window_entry.weight;
         if window_entry.stage == Stage::Ready {
             self.ready_ranks.of(window_entry.row.tries.is_some()).push(Reverse(window_entry.row.rank));
         }
@@ -123,7 +122,7 @@ impl Lanes {
         let count = self.count(window_entry.stage);
         count.events -= 1;
         count.untried -= usize::from(window_entry.row.tries.is_none());
-        count.bytes -= weight(&window_entry.event);
+        count.bytes -= window_entry.weight;
     }
 
     pub fn event_bytes(&self) -> u64 {
@@ -293,7 +292,7 @@ impl AttachedFeed {
         self.sorted_through = Some(Rank::default());
         let mut heaviest = 0;
         for window_entry in std::mem::take(&mut self.window).into_values() {
-            heaviest = heaviest.max(weight(&window_entry.event));
+            heaviest = heaviest.max(window_entry.weight);
             if !window_entry.stored {
                 self.shelve(window_entry.row, window_entry.event);
             }
@@ -379,21 +378,20 @@ impl AttachedFeed {
 
     /// The ready event of lowest rank, among the untried ones or among all.
     pub fn first_ready(&mut self, with_retries: bool) -> Option<&WindowEntry> {
-        let (untried, retry) = (self.first_ready_rank(false), self.first_ready_rank(true));
-        self.window.get(&untried.into_iter().chain(retry.filter(|_| with_retries)).min()?).map(Box::as_ref)
-    }
-
-    fn first_ready_rank(&mut self, is_retry: bool) -> Option<Rank> {
-        let ranks = self.lanes.ready_ranks.of(is_retry);
-        while let Some(&Reverse(rank)) = ranks.peek() {
-            let window_entry = self.window.get(&rank);
-            if window_entry.is_some_and(|window_entry| {
-                window_entry.stage == Stage::Ready && window_entry.row.tries.is_some() == is_retry
-            }) {
-                return Some(rank);
+        let (ranks, window) = (&mut self.lanes.ready_ranks, &self.window);
+        let mut first_of = |is_retry: bool| {
+            let ranks = ranks.of(is_retry);
+            while let Some(Reverse(rank)) = ranks.peek() {
+                match window.get(rank) {
+                    Some(entry) if entry.stage == Stage::Ready && entry.row.tries.is_some() == is_retry => {
+                        return Some(&**entry);
+                    }
+                    _ => ranks.pop(),
+                };
             }
-            ranks.pop();
-        }
-        None
+            None
+        };
+        let (untried, retry) = (first_of(false), first_of(true));
+        untried.into_iter().chain(retry.filter(|_| with_retries)).min_by_key(|entry| entry.row.rank)
     }
 }

@@ -120,9 +120,7 @@ impl AttachedFeed {
             Found::Open => return Step::AskAgain,
             Found::Shelved(entry) if self.next_commit.touched.contains(&entry.row.rank) => return Step::AskAgain,
             Found::Shelved(entry) if search.park => {
-                let window_entry =
-                    WindowEntry { row: entry.row, event: entry.event, stored: true, stage: Stage::Behind };
-                return Step::Park(Box::new(window_entry));
+                return Step::Park(Box::new(WindowEntry::new(*entry, true)));
             }
             Found::Unread { published_at } if search.park && self.is_readable() => {
                 self.catch_up_to = self.catch_up_to.max(Some(published_at));

@@ -1,6 +1,6 @@
 //! Taking in a response: each event is filtered, given up, timed, left unsorted on the shelf, or sorted into its lane.
 
-use super::attached_feed::{AttachedFeed, Stage, WindowEntry};
+use super::attached_feed::{AttachedFeed, WindowEntry};
 use super::bound::{Size, is_over};
 use super::reading::{BULK_READ, Demand, SentReads};
 use super::{Dispatcher, FeedId, Policy};
@@ -330,9 +330,9 @@ impl ResponseReader<'_> {
         if lane == Lane::NONE && row.tries.is_some() { private_lane(row.rank) } else { lane }
     }
 
-    fn window_entry(&mut self, Entry { row, event }: Entry, stored: bool) -> WindowEntry {
-        self.attached.watch_deadline(self.rules, &row);
-        WindowEntry { row, event, stored, stage: Stage::Behind }
+    fn window_entry(&mut self, entry: Entry, stored: bool) -> WindowEntry {
+        self.attached.watch_deadline(self.rules, &entry.row);
+        WindowEntry::new(entry, stored)
     }
 
     fn join(&mut self, entry: Entry, order: Option<(Lane, String)>, mut stored: bool) {

@@ -4,7 +4,6 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use axum::Router;
 use forebay::{Actor, Forebay, Options};
 use tokio::net::TcpSocket;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -77,18 +76,18 @@ impl Server {
         let (listeners, stop_listening) = Default::default();
         let server = Self { app, url, settings, tls, listeners, stop_listening };
         if let Some(address) = server.settings.sources_listen {
-            let (socket, router) = (listener::reserve(address), http::router(&server.app, http::source_routes()));
+            let (socket, router) = (listener::reserve(address), http::Router::new(&server.app, http::source_routes()));
             let address = server.listen(address, socket, router, server.tls.clone()).await?;
             tracing::info!("receiving webhooks on {scheme}://{address}");
         }
-        server.listen(address, socket, http::router(&server.app, http::routes()), server.tls.clone()).await?;
+        server.listen(address, socket, http::Router::new(&server.app, http::routes()), server.tls.clone()).await?;
         let (data_dir, version) = (server.settings.data_dir.display(), env!("CARGO_PKG_VERSION"));
         tracing::info!(%data_dir, %version, "listening on {scheme}://{address}");
         Ok(server)
     }
 
     /// Serves another router, in plain HTTP, until the server stops. If the port is taken, it stops the server.
-    pub async fn also_serve(&self, address: SocketAddr, router: Router) -> CommandResult<SocketAddr> {
+    pub async fn also_serve(&self, address: SocketAddr, router: impl listener::Responder) -> CommandResult<SocketAddr> {
         self.listen(address, listener::reserve(address), router, None).await
     }
 
@@ -96,7 +95,7 @@ impl Server {
         &self,
         address: SocketAddr,
         socket: io::Result<TcpSocket>,
-        router: Router,
+        router: impl listener::Responder,
         tls: Option<Tls>,
     ) -> CommandResult<SocketAddr> {
         match socket.and_then(listener::listen) {

@@ -14,7 +14,6 @@ use http::{HeaderValue, StatusCode};
 use serde::Serialize;
 use serde::de::{Deserialize, DeserializeOwned};
 
-use super::listener::Peer;
 use super::{Access, App, Caller, Problem, forward, input};
 
 pub type Answer = Result<Response, Problem>;
@@ -22,6 +21,8 @@ pub type Answer = Result<Response, Problem>;
 pub struct Call {
     pub app: Arc<App>,
     pub caller: Caller,
+    /// The other end of its connection.
+    pub peer: IpAddr,
     /// The topic or subscription in the path, if it has one; a valid name.
     pub name: String,
     /// The path's `{id}` or other parameter, if it has one.
@@ -43,16 +44,11 @@ impl Call {
     /// The engine, with the caller as the audit's actor. A handler that changes anything uses this one.
     pub fn engine(&self) -> Forebay {
         let mut actor = Actor::new(self.caller.name());
-        actor.address = self.peer().map(|peer| match forward::first_sender(&self.head.headers) {
-            Some(client) => format!("{client} via {peer}"),
-            None => peer.to_string(),
+        actor.address = Some(match forward::first_sender(&self.head.headers) {
+            Some(client) => format!("{client} via {}", self.peer),
+            None => self.peer.to_string(),
         });
         self.app.engine.acting_as(actor)
-    }
-
-    /// The other end of its connection.
-    pub(super) fn peer(&self) -> Option<IpAddr> {
-        self.head.extensions.get::<Peer>().map(|peer| peer.0)
     }
 
     /// Whether the caller may be shown what comes from a subscription's events: keys, values, and its consumer's words.

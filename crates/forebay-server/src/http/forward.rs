@@ -111,7 +111,7 @@ impl Peers {
     ) -> Result<(PeerAnswer, bytes::Bytes), String> {
         let client = self.client(url)?;
         let path = call.head.uri.path_and_query().map_or("/", |path| path.as_str());
-        let sender = call.peer().and_then(|peer| HeaderValue::try_from(peer.to_string()).ok());
+        let sender = HeaderValue::try_from(call.peer.to_string()).ok();
         let mut headers = HeaderMap::from_iter([(FORWARDED, sender.unwrap_or(HeaderValue::from_static("1")))]);
         headers.extend(call.head.headers.get(AUTHORIZATION).map(|token| (AUTHORIZATION, token.clone())));
         for (name, value) in call.head.headers.iter().filter(|(name, _)| describes_event(name)) {

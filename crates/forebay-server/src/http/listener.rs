@@ -1,5 +1,6 @@
 //! Accepts connections and serves a router on them, within bounds that no client can stretch.
 
+use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use axum::Router;
+use axum::response::Response;
 use forebay_core::event::BATCH_BYTES_MAX;
 use futures_util::FutureExt;
 use http::Request;
@@ -49,9 +50,17 @@ const TIME_TO_READ_REFUSAL: Duration = Duration::from_secs(1);
 /// How long requests in progress get once the listener stops.
 const STOP_GRACE: Duration = Duration::from_secs(2);
 
-/// The other end of a request's connection, among its extensions.
-#[derive(Clone, Copy)]
-pub struct Peer(pub IpAddr);
+/// What answers a listener's requests.
+pub trait Responder: Send + Sync + 'static {
+    fn respond(&self, request: Request<Incoming>, peer: IpAddr) -> impl Future<Output = Response> + Send;
+}
+
+impl Responder for axum::Router {
+    async fn respond(&self, request: Request<Incoming>, _: IpAddr) -> Response {
+        let Ok(response) = TowerToHyperService::new(self.clone()).call(request).await;
+        response
+    }
+}
 
 /// Takes the address, which refuses connections until [`listen`].
 pub fn reserve(address: SocketAddr) -> io::Result<TcpSocket> {
@@ -76,12 +85,12 @@ pub fn raise_open_file_limit() {
 /// Serves until `stop` is cancelled, then lets the requests in progress finish.
 pub async fn serve(
     listener: TcpListener,
-    router: Router,
+    router: impl Responder,
     tls: Option<Tls>,
     connections: Arc<Connections>,
     stop: CancellationToken,
 ) {
-    let tasks = TaskTracker::new();
+    let (tasks, router) = (TaskTracker::new(), Arc::new(router));
     let bytes = CONNECTION_BYTES + if tls.is_some() { TLS_BYTES } else { 0 };
     let accepting = async {
         loop {
@@ -90,8 +99,8 @@ pub async fn serve(
             let (router, tls, stop) = (router.clone(), tls.clone(), stop.child_token());
             connections.admit(bytes).await.spawn(&tasks, |admitted| async move {
                 match tls {
-                    None => converse(stream, peer, router, &admitted, &stop).await,
-                    Some(tls) => Box::pin(converse_over_tls(stream, peer, &tls, router, &admitted, &stop)).await,
+                    None => converse(stream, peer, &*router, &admitted, &stop).await,
+                    Some(tls) => Box::pin(converse_over_tls(stream, peer, &tls, &*router, &admitted, &stop)).await,
                 }
             });
         }
@@ -104,11 +113,11 @@ pub async fn serve(
     }
 }
 
-async fn accept(listener: &TcpListener) -> (TcpStream, Peer) {
+async fn accept(listener: &TcpListener) -> (TcpStream, IpAddr) {
     let mut warned = false;
     loop {
         match listener.accept().await {
-            Ok((stream, peer)) if tune(&stream).is_ok() => return (stream, Peer(peer.ip().to_canonical())),
+            Ok((stream, peer)) if tune(&stream).is_ok() => return (stream, peer.ip().to_canonical()),
             // The client has already gone.
             Ok(_) => {}
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
@@ -136,9 +145,9 @@ fn tune(stream: &TcpStream) -> io::Result<()> {
 
 async fn converse_over_tls(
     stream: TcpStream,
-    peer: Peer,
+    peer: IpAddr,
     tls: &Tls,
-    router: Router,
+    router: &impl Responder,
     admitted: &Admitted,
     stop: &CancellationToken,
 ) {
@@ -151,17 +160,19 @@ async fn converse_over_tls(
 
 async fn converse(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
-    peer: Peer,
-    router: Router,
+    peer: IpAddr,
+    router: &impl Responder,
     admitted: &Admitted,
     stop: &CancellationToken,
 ) {
-    let (router, declared) = (TowerToHyperService::new(router), AtomicU64::new(0));
-    let service = service_fn(|mut request: Request<Incoming>| {
-        request.extensions_mut().insert(peer);
+    let declared = AtomicU64::new(0);
+    let service = service_fn(|request: Request<Incoming>| {
         admitted.note(Activity::Serving);
         declared.store(request.body().size_hint().lower(), Ordering::Relaxed);
-        router.call(request).inspect(|_| admitted.note(Activity::Idle(Instant::now())))
+        router.respond(request, peer).map(|response| {
+            admitted.note(Activity::Idle(Instant::now()));
+            Ok::<_, Infallible>(response)
+        })
     });
     let outcome = watch(async {
         let mut connection = pin!(

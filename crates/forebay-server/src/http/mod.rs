@@ -23,6 +23,7 @@ mod problem;
 mod reference;
 mod refusals;
 mod route;
+mod router;
 mod stream;
 pub mod tls;
 pub mod written;
@@ -41,7 +42,8 @@ pub use api::sources::routes as source_routes;
 pub use call::{Answer, Call, json_answer, raw_json_answer};
 pub use caller::Caller;
 pub use problem::Problem;
-pub use route::{Route, router};
+pub use route::Route;
+pub use router::Router;
 
 /// Every route of the main listener.
 pub fn routes() -> Vec<Route> {

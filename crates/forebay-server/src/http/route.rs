@@ -1,16 +1,13 @@
 //! An entry of the route table, and the one path that every request takes to its handler.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use axum::Router;
-use axum::extract::{FromRequestParts, RawPathParams, Request};
+use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodFilter, on};
 use bytes::Bytes;
 use forebay_core::event::BATCH_BYTES_MAX;
-use forebay_core::names::{check_name, nearest};
 use futures_util::future::BoxFuture;
-use http::request::Parts;
 use http::{Method, StatusCode};
 
 use super::access::admit_webhook;
@@ -31,6 +28,13 @@ pub(super) enum Takes {
     Webhook,
     /// A whole configuration.
     File,
+}
+
+/// They become [`Call::name`] and [`Call::id`].
+#[derive(Default)]
+pub(super) struct PathParameters {
+    pub name: String,
+    pub id: String,
 }
 
 type Handler = Box<dyn Fn(Arc<Call>) -> BoxFuture<'static, Answer> + Send + Sync>;
@@ -96,13 +100,20 @@ impl Route {
         }
     }
 
-    async fn answer(&self, app: &Arc<App>, request: Request) -> Answer {
-        let (mut head, body) = request.into_parts();
+    /// A caller who is not let in is told that, and not what is wrong with the `parameters`.
+    pub(super) async fn answer(
+        &self,
+        app: &Arc<App>,
+        request: Request,
+        parameters: Result<PathParameters, Problem>,
+        peer: IpAddr,
+    ) -> Answer {
+        let (head, body) = request.into_parts();
         let policy = app.policy();
         // A signature lets a webhook in, under whatever name a tunnel or a proxy gives the server.
         let caller =
             if self.takes == Takes::Webhook { admit_webhook(&head) } else { policy.admit(&head, self.access) }?;
-        let (name, id) = path_parameters(&mut head).await?;
+        let PathParameters { name, id } = parameters?;
         caller.check(self.access, &name, None)?;
         // Ignoring `?id=7` would purge every dead letter for someone who meant one, and `?key=A` would lose an order.
         if self.method != Method::GET
@@ -117,7 +128,7 @@ impl Route {
             Some(limit) => app.budget.read_body(body, limit, self.purpose()).await?,
             None => Bytes::new(),
         };
-        let call = Arc::new(Call { app: app.clone(), caller, name, id, head, body });
+        let call = Arc::new(Call { app: app.clone(), caller, peer, name, id, head, body });
         // Probes and metrics never wait for memory. Their answers count as their connections'.
         let answer = if self.method == Method::GET && self.path.starts_with("/v1/") {
             let make = || async {
@@ -152,7 +163,7 @@ impl Route {
         }
     }
 
-    fn refusal(&self, problem: Problem) -> Response {
+    pub(super) fn refusal(&self, problem: Problem) -> Response {
         let (method, route, status, detail) = (&self.method, self.path, problem.status.as_u16(), &problem.detail);
         if problem.status == StatusCode::INTERNAL_SERVER_ERROR {
             tracing::error!(%method, route, status, detail, "a request failed");
@@ -161,63 +172,4 @@ impl Route {
         }
         problem.into_response()
     }
-}
-
-async fn path_parameters(head: &mut Parts) -> Result<(String, String), Problem> {
-    let parameters = RawPathParams::from_request_parts(head, &()).await;
-    let (mut name, mut id) = (String::new(), String::new());
-    for (parameter, value) in &parameters.map_err(|_| Problem::malformed("the path is not UTF-8"))? {
-        if matches!(parameter, "topic" | "subscription") {
-            check_name(value).map_err(Problem::malformed)?;
-            name = value.into();
-        } else {
-            id = value.into();
-        }
-    }
-    Ok((name, id))
-}
-
-/// Serves these routes, and a problem document for anything else.
-pub fn router(app: &Arc<App>, routes: Vec<Route>) -> Router {
-    let paths: Arc<[&str]> = routes.iter().map(|route| route.path).collect();
-    let mut router = Router::new();
-    for route in routes {
-        let filter = MethodFilter::try_from(route.method.clone()).expect("routes use the standard methods");
-        let path = route.path;
-        let shared = Arc::new((route, app.clone()));
-        let handler = move |request: Request| async move {
-            let (route, app) = &*shared;
-            let uri = request.uri().clone();
-            route.answer(app, request).await.unwrap_or_else(|problem| {
-                super::refusals::note(&app.engine, route, uri.path(), &problem);
-                route.refusal(problem)
-            })
-        };
-        router = router.route(path, on(filter, handler));
-    }
-    router
-        .method_not_allowed_fallback(|head: Parts| async move {
-            let detail =
-                format!("{} does not take {}; the Allow header lists what it takes", head.uri.path(), head.method);
-            Problem::new(StatusCode::METHOD_NOT_ALLOWED, detail)
-        })
-        .fallback(|head: Parts| async move { no_such_route(head.uri.path(), &paths) })
-        .with_state(())
-}
-
-fn no_such_route(path: &str, patterns: &[&str]) -> Problem {
-    let steps: Vec<&str> = path.split('/').take(8).collect();
-    let fill = |pattern: &&str| {
-        let filled = pattern.split('/').enumerate().map(|(index, step)| match steps.get(index) {
-            Some(given) if step.starts_with('{') && !given.is_empty() => *given,
-            _ => step,
-        });
-        filled.collect::<Vec<_>>().join("/")
-    };
-    let candidates: Vec<String> = patterns.iter().map(fill).collect();
-    let advice = match nearest(path, candidates.iter().map(String::as_str)) {
-        Some(right) => format!("did you mean {right}?"),
-        None => "/openapi.json lists the routes".into(),
-    };
-    Problem::new(StatusCode::NOT_FOUND, format!("there is no route {path}; {advice}"))
 }

@@ -4,6 +4,7 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use forebay::transport::poll_write_joined;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
 
@@ -104,7 +105,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for ClientStream<'_, S> {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let outcome = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
+        let outcome = poll_write_joined(Pin::new(&mut self.stream), context, slices);
         self.note_write(context, outcome, || slices.iter().map(|slice| slice.len()).sum())
     }
 

@@ -64,10 +64,15 @@ pub(super) fn describe(delivery: &Delivery, decoded_since: Timestamp, headers: &
 
 /// Whether the text would arrive as it is: servers trim spaces, and disagree about anything beyond ASCII.
 fn is_legal(text: &str) -> bool {
-    text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) && text.trim_ascii().len() == text.len()
+    // Without an early exit, the compiler checks many bytes at once.
+    text.bytes().fold(true, |all, byte| all & (b' '..=b'~').contains(&byte)) && text.trim_ascii().len() == text.len()
 }
 
 pub(super) fn value(text: &str) -> HeaderValue {
+    // Nearly every request has these, and they need no allocation.
+    if let Some(usual) = ["1", "application/json"].into_iter().find(|usual| *usual == text) {
+        return HeaderValue::from_static(usual);
+    }
     let legal: Cow<'_, str> =
         if is_legal(text) { text.into() } else { utf8_percent_encode(text, NOT_IN_VALUES).into() };
     HeaderValue::from_str(&legal).unwrap_or(HeaderValue::from_static(""))

@@ -5,6 +5,7 @@ mod headers;
 mod signature;
 
 use std::borrow::Cow;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -123,9 +124,10 @@ impl Target {
             Err(error) => return Outcome::Unavailable { error: error.into(), delay: None },
         };
         // A host that never takes the connection is unavailable, which must be known before the push times out.
-        let sending = endpoint.send_repeatable(request, self.timeout.mul_f64(0.9));
+        let sending = pin!(endpoint.send_repeatable(request, self.timeout.mul_f64(0.9)));
         match tokio::time::timeout(self.timeout, sending).await {
-            Ok(Ok(answer)) => judge(answer).await,
+            Ok(Ok(answer)) if answer.is_read() => judge(&answer, &[]),
+            Ok(Ok(answer)) => Box::pin(read_and_judge(answer)).await,
             Ok(Err(error @ TransportError::Connect(..))) => Outcome::Unavailable { error: error.into(), delay: None },
             Ok(Err(error)) => {
                 // A batch is split whatever the target would say.
@@ -167,7 +169,7 @@ impl Target {
 
     fn request(&self, deliveries: &[Delivery], decoded_since: Timestamp) -> Request<Full<Bytes>> {
         let (whole, deliveries) = (deliveries, &*self.as_forwarded(deliveries));
-        let mut headers = HeaderMap::with_capacity(self.headers.len() + 10);
+        let mut headers = HeaderMap::with_capacity(self.headers.len() + 8);
         for (name, value) in &self.headers {
             headers.insert(name, value.clone());
         }
@@ -213,16 +215,17 @@ impl From<TransportError> for DeliveryError {
     }
 }
 
-async fn judge(mut answer: Answer) -> Outcome {
-    let body = match answer.is_read() {
-        true => None,
-        false => tokio::time::timeout(BODY_WAIT, answer.bytes(BODY_BYTES_MAX)).await.ok().and_then(Result::ok),
-    };
+async fn read_and_judge(mut answer: Answer) -> Outcome {
+    let body = tokio::time::timeout(BODY_WAIT, answer.bytes(BODY_BYTES_MAX)).await;
+    judge(&answer, &body.ok().and_then(Result::ok).unwrap_or_default())
+}
+
+fn judge(answer: &Answer, body: &[u8]) -> Outcome {
     let status = answer.status;
     if status.is_success() {
         return Outcome::Success { status: Some(status.as_u16()) };
     }
-    let error = describe_failure(status, &body.unwrap_or_default());
+    let error = describe_failure(status, body);
     let wait = answer.headers.get(RETRY_AFTER).and_then(|value| retry_after(value.to_str().ok()?, SystemTime::now()));
     match (status, wait) {
         (StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE, Some(wait)) => {

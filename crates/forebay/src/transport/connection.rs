@@ -19,10 +19,10 @@ use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::TransportError;
 use super::error::ONLY_HTTP2;
 use super::pool::CountedSocket;
 use super::proxy::Forwarding;
+use super::{TransportError, poll_write_joined};
 
 const RESPONSE_HEAD_BYTES_MAX: usize = 64 * 1024;
 
@@ -87,7 +87,8 @@ impl Connection {
             forwarding.address(&mut request);
         }
         *self.progress.lock() = ResponseProgress::Nothing;
-        self.driver.beside(self.sender.try_send_request(request)).await.map_err(|mut failure| {
+        let sending = pin!(self.sender.try_send_request(request));
+        self.driver.beside(sending).await.map_err(|mut failure| {
             let (progress, unsent) = (*self.progress.lock(), failure.take_message().map(Box::new));
             let error = match progress {
                 ResponseProgress::Http2 => TransportError::Broken(ONLY_HTTP2.into()),
@@ -102,9 +103,9 @@ impl Connection {
         self.driver.beside(work).await
     }
 
-    pub async fn is_usable(&mut self) -> bool {
-        // One turn lets it notice that the other end has closed it.
-        tokio::task::unconstrained(self.beside(async {})).await;
+    pub fn is_usable(&mut self) -> bool {
+        // One turn lets it notice that the other end has closed it. With no waker, the next request wakes nobody.
+        tokio::task::unconstrained(self.beside(async {})).now_or_never();
         self.sender.is_ready()
     }
 }
@@ -159,7 +160,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<S> {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(context, slices)
+        poll_write_joined(Pin::new(&mut self.stream), context, slices)
     }
 
     fn is_write_vectored(&self) -> bool {

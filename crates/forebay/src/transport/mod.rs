@@ -5,6 +5,7 @@ mod answer;
 mod connection;
 mod dialer;
 mod error;
+mod joined_write;
 mod limit;
 mod location;
 mod origins;
@@ -29,6 +30,7 @@ pub use self::answer::Answer;
 use self::connection::{Connection, ResponseProgress, Unanswered};
 use self::dialer::Dialer;
 pub use self::error::{ConnectFailure, TransportError};
+pub use self::joined_write::poll_write_joined;
 pub use self::limit::{ConnectionLimit, Permit, Share};
 pub use self::location::Location;
 use self::location::OriginKey;
@@ -98,7 +100,7 @@ impl Endpoint {
 
     /// Sends a request whose URI is a path and query, at most once, and returns once the answer's headers are in.
     pub async fn send(&self, request: Request<Full<Bytes>>) -> Result<Answer, TransportError> {
-        let Some(kept) = self.origin.pool.take().await else { return self.send_on_new(request, CONNECT_TIMEOUT).await };
+        let Some(kept) = self.origin.pool.take() else { return self.send_on_new(request, CONNECT_TIMEOUT).await };
         match self.exchange(kept, request).await {
             Ok(answer) => Ok(answer),
             Err(Unanswered { unsent: Some(request), .. }) => self.send_on_new(*request, CONNECT_TIMEOUT).await,
@@ -113,7 +115,7 @@ impl Endpoint {
         request: impl Fn() -> Request<Full<Bytes>>,
         connect_within: Duration,
     ) -> Result<Answer, TransportError> {
-        if let Some(kept) = self.origin.pool.take().await {
+        if let Some(kept) = self.origin.pool.take() {
             match self.exchange(kept, request()).await {
                 Err(Unanswered { progress: ResponseProgress::Nothing, .. }) => {}
                 result => return result.map_err(|unanswered| unanswered.error),

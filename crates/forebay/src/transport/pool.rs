@@ -48,10 +48,10 @@ impl Pool {
         Some(CountedSocket(sockets.clone()))
     }
 
-    pub async fn take(&self) -> Option<Connection> {
+    pub fn take(&self) -> Option<Connection> {
         loop {
             let (mut connection, expires_at) = self.state.lock().idle.pop_back()?;
-            if Instant::now() < expires_at && connection.is_usable().await {
+            if Instant::now() < expires_at && connection.is_usable() {
                 return Some(connection);
             }
         }

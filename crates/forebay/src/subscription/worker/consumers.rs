@@ -206,7 +206,8 @@ impl Worker {
             let Some((ack_ids, deliveries)) = self.next_push(now) else { return };
             let lease = deliveries.first().and_then(|first| self.lease_on(&first.topic));
             self.consumers.start(ack_ids, None, async move {
-                let push = target.push(&deliveries, decoded_since, lease.as_ref().map(|lease| lease.epoch()));
+                // Pinned here, or each future around it would hold another copy of its state.
+                let push = pin!(target.push(&deliveries, decoded_since, lease.as_ref().map(|lease| lease.epoch())));
                 let pushed = pin!(permit.run(push, |outcome| outcome.status().is_some()));
                 while_owner(|| lease.as_ref().is_none_or(|lease| lease.is_valid()), pushed)
                     .await

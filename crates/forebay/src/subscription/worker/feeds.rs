@@ -177,10 +177,12 @@ impl Worker {
                     self.feeds.all[id].read_limit.apply(&mut request.reads);
                 }
                 let request = self.prepare(id, request);
-                Box::pin(async move {
+                let exchange = Box::pin(async move {
                     let response = feed.exchange(request).await.map_err(Error::from);
                     completed(Completion::Exchange(response.map(|response| (feed, Box::new(response)))))
-                })
+                });
+                // So that a pull's acks are stored while its events are being chosen.
+                if self.pulls.has_waiting() { started(exchange) } else { exchange }
             }
             Action::Operate { mut feed, operation } => Box::pin(async move {
                 operation(&mut *feed).await;
@@ -281,6 +283,14 @@ impl Worker {
             self.feeds.shared_extents =
                 Extents(Arc::new(self.feeds.all.iter().map(|feed| feed.extent.clone()).collect()));
         }
+    }
+}
+
+/// Takes the job's first step now, and not after this turn.
+fn started(mut job: BoxFuture<'static, JobResult>) -> BoxFuture<'static, JobResult> {
+    match (&mut job).now_or_never() {
+        Some(result) => std::future::ready(result).boxed(),
+        None => job,
     }
 }
 
