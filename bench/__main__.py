@@ -1,13 +1,14 @@
 """Runs the named groups, and prints each figure's median with its range over the rounds."""
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from . import brokers, bunny, customers, history, isolation, lab, latency, postgres, repair, scale, speed
+from . import brokers, bunny, customers, history, idempotency, isolation, lab, latency, postgres, repair, scale, speed
 from .rig import Figure, Rig
 
 Group = Callable[[Rig], Iterator[Figure]]
@@ -17,6 +18,8 @@ GROUPS: dict[str, tuple[Group, bool]] = {
     "push": (speed.push, True),
     "publish": (speed.publish, True),
     "batch": (speed.batch, True),
+    "idempotency": (idempotency.idempotency, True),
+    "many-keys": (idempotency.many_keys, False),
     "latency": (latency.latency, True),
     "history": (history.history, True),
     "bunny": (bunny.bunny, True),
@@ -62,10 +65,13 @@ def main() -> None:
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}; by default all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the postgres and customers groups' sizes")
+    parser.add_argument("--cores", type=int, help="runs all that it starts on so many cores")
     parser.add_argument("--binaries", type=Path, default=Path("target/release"), help="where the release build is")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.groups if name not in GROUPS]:
         parser.error(f"there is no group {unknown[0]}")
+    if arguments.cores:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.cores])
 
     print("| Work | Forebay | Beside | Ratio |\n| --- | --- | --- | --- |")
     for name in arguments.groups or GROUPS:

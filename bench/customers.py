@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from .database import Database
 from .rig import BODY, HOST, Figure, Forebay, Rig, free_port, until
@@ -76,10 +75,6 @@ def backlog(server: Forebay, name: str) -> int:
     return int(ledger["lag"] + ledger["pending"])
 
 
-def written_bytes(server: Forebay) -> int:
-    return int(Path(f"/proc/{server.process.pid}/io").read_text().split("\nwrite_bytes:")[1].split()[0])
-
-
 def first_delivery_after_a_crash(server: Forebay) -> float:
     before = server.status("c1")["ledger"]["acked"]
     server.kill()
@@ -124,11 +119,11 @@ def measure(rig: Rig, few: Forebay, many: Forebay, databases: list[Database]) ->
     few.kill()
 
     time.sleep(3)
-    processor, written = many.cpu_seconds(), written_bytes(many)
+    processor, written = many.cpu_seconds(), many.written_bytes()
     time.sleep(10)
     yield Figure("Idle", (many.cpu_seconds() - processor) * 10, "% of a core")
     if not databases:
-        yield Figure("Written in 10 idle seconds", written_bytes(many) - written, "bytes")
+        yield Figure("Written in 10 idle seconds", many.written_bytes() - written, "bytes")
     yield Figure("From kill -9 to the first delivery", first_delivery_after_a_crash(many), "s")
 
     make(many, range(0, count, 10), f"http://{HOST}:{free_port()}")

@@ -15,6 +15,11 @@ from typing import Any
 
 HOST = "127.0.0.1"
 LOAD_SECONDS = 3
+RANDOM_HEADER = b"""
+wrk.headers["%s"] = "@"
+function init() before, after = wrk.format():match("(.*)@(.*)") end
+function request() return before .. math.random(2^50) .. "-" .. math.random(2^50) .. after end
+"""
 
 
 def body_of(size: int) -> bytes:
@@ -120,6 +125,9 @@ class Forebay:
         user, system = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
         return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
+    def written_bytes(self) -> int:
+        return int(Path(f"/proc/{self.process.pid}/io").read_text().split("\nwrite_bytes:")[1].split()[0])
+
     def disk_megabytes(self) -> float:
         return sum(file.stat().st_size for file in self.folder.glob("forebay-data/forebay.db*")) / 1e6
 
@@ -158,11 +166,13 @@ class Rig(contextlib.ExitStack):
         self.start(["nginx", "-p", str(self.folder), "-c", "nginx.conf", "-e", "stderr"], port)
         return f"http://{HOST}:{port}/hook"
 
-    def wrk(self, url: str, body: bytes, connections: int, seconds: int = LOAD_SECONDS) -> float:
-        """POSTs a second."""
+    def wrk(
+        self, url: str, body: bytes, connections: int, seconds: int = LOAD_SECONDS, random_header: str = ""
+    ) -> float:
+        """POSTs a second. `random_header` names a header that has a new value in each."""
         script = self.folder / "post.lua"
         lines = b'wrk.method = "POST"\nwrk.headers["Content-Type"] = "application/json"\nwrk.body = [==[%s]==]\n'
-        script.write_bytes(lines % body)
+        script.write_bytes(lines % body + (RANDOM_HEADER % random_header.encode() if random_header else b""))
         report = output("wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", "-s", str(script), url)
         if "Non-2xx" in report or "Socket errors" in report:
             raise RuntimeError(report)

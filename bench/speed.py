@@ -21,8 +21,10 @@ def push(rig: Rig) -> Iterator[Figure]:
     limit = rig.wrk(target, BODY, 64)
     unordered = push_rate(server, target, "unordered", 200_000)
     yield Figure("Push, one event a request, 64 at once", unordered, "/s", "wrk", limit)
+    bare = float(output(str(rig.binaries / "forebay-bench"), "hyper", target, "unordered", "150000"))
+    yield Figure("The same requests from hyper alone", bare, "/s", "wrk", limit)
     ordered = push_rate(server, target, "ordered", 200_000, keys=1000)
-    yield Figure("The same, ordered over 1,000 keys", ordered, "/s", "unordered", unordered)
+    yield Figure("Push, ordered over 1,000 keys", ordered, "/s", "unordered", unordered)
 
 
 def redis_rate(rig: Rig, events: int, connections: int, pipeline: int) -> float:

@@ -1,5 +1,7 @@
 //! `forebay-bench redis|rabbitmq|kafka URL TOPIC COUNT` consumes and acknowledges COUNT waiting events with the
-//! broker's bare client, and prints how many a second.
+//! broker's bare client, and prints how many a second. `forebay-bench hyper URL TOPIC COUNT` posts that many to URL.
+
+mod push;
 
 use std::time::{Duration, Instant};
 
@@ -9,6 +11,10 @@ use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicQosOptions};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use redis::TypedCommands;
 use redis::streams::StreamReadOptions;
+
+/// As in the server.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const BATCH: usize = 1000;
 
@@ -20,7 +26,10 @@ fn main() -> Result<()> {
         "redis" => redis(url, topic, count),
         "rabbitmq" => tokio::runtime::Runtime::new()?.block_on(rabbitmq(url, topic, count)),
         "kafka" => kafka(url, topic, count),
-        _ => bail!("there is no broker {kind}"),
+        "hyper" => {
+            tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(push::push(url, topic, count))
+        }
+        _ => bail!("there is no client {kind}"),
     }?;
     println!("{}", count as f64 / took.as_secs_f64());
     Ok(())

@@ -16,7 +16,9 @@ impl Dispatcher {
     /// Does not scan the windows of the feeds that are in `scanned`.
     pub(super) fn stats_reusing(&self, now: Timestamp, scanned: &[FeedStats]) -> Stats {
         let shown = self.feeds.iter().filter(|feed| !feed.hidden);
-        let feeds: Vec<FeedStats> = shown.map(|feed| feed.stats(now, &self.rules, scanned)).collect();
+        // Collecting would leave room for four, and a subscription that sleeps may keep this.
+        let mut feeds = Vec::with_capacity(self.feeds.len());
+        feeds.extend(shown.map(|feed| feed.stats(now, &self.rules, scanned)));
         let mut ledger = Ledger::default();
         feeds.iter().for_each(|feed| ledger += feed.ledger);
         Stats {

@@ -115,8 +115,12 @@ impl Worker {
             feeds: Feeds::default(),
             consumers,
             pulls: Pulls::default(),
-            control_writer: // An absence that is stored keeps its subscription awake.
-            ControlWriter::new(if is_loaded { Control { away: Duration::ZERO, ..control } } else { control }),
+            // An absence that is stored keeps its subscription awake.
+            control_writer: ControlWriter::new(if is_loaded {
+                Control { away: Duration::ZERO, ..control }
+            } else {
+                control
+            }),
             replies: Replies::default(),
             status: status.clone(),
             bound,
