@@ -5,11 +5,12 @@
 //! | Modules | Job |
 //! | --- | --- |
 //! | [`topic`], [`feed`], [`backup`], [`audit`], `export` | What callers hold and call |
+//! | [`append`] | Appends a batch, in one commit or several |
 //! | [`open_store`] | Starts and stops the threads |
 //! | [`janitor`], [`segment_writer`] | Trims in the background; writes the index of idempotency keys |
 //! | [`feed_tables`] | How far each subscription has got, with its shelf and dead letters |
 //! | [`writer`], [`readers`] | The one thread that commits every change, and the connections that read |
-//! | [`checkpoint`] | Keeps the write-ahead log short |
+//! | [`checkpoint`], [`job_queue`] | Keeps the write-ahead log short; chooses the jobs of each commit |
 //! | [`shared`] | What the threads have in common |
 //! | [`disk_space`], [`store_clock`], [`log`] | Free space; time across restarts; each topic's events, in chunks |
 //! | [`idempotency`] | Which event has each idempotency key |

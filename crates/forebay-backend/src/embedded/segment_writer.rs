@@ -69,7 +69,7 @@ impl SegmentWriter {
                 db.prepare_cached("SELECT min(id) FROM idempotency_claims")?.query_one([], |row| row.get(0))?;
             let first_row = first_row.unwrap_or(RowId::MAX);
             let (expired, live): (Vec<_>, _) = segments.into_iter().partition(|segment| segment.last_row < first_row);
-            self.delete_expired(expired, shared, writer)?;
+            self.delete_expired(db, expired, shared, writer)?;
             if has_room {
                 self.start_merges(&live);
                 self.advance_merges(db, first_row, shared, writer)?;
@@ -99,9 +99,15 @@ impl SegmentWriter {
         Ok(())
     }
 
-    fn delete_expired(&mut self, mut expired: Vec<Segment>, shared: &Shared, writer: &Writer) -> Result<()> {
+    fn delete_expired(
+        &mut self,
+        db: &Connection,
+        mut expired: Vec<Segment>,
+        shared: &Shared,
+        writer: &Writer,
+    ) -> Result<()> {
         expired.retain(|segment| self.merges.values().all(|merge| !merge.inputs.contains(segment)));
-        if expired.is_empty() { Ok(()) } else { self.replace(expired, None, shared, writer) }
+        if expired.is_empty() { Ok(()) } else { self.replace(db, expired, None, shared, writer) }
     }
 
     fn start_merges(&mut self, smallest_first: &[Segment]) {
@@ -125,20 +131,27 @@ impl SegmentWriter {
                     self.merges.insert(tier, merge);
                     return Ok(());
                 }
-                self.replace(merge.inputs, Some(merge.output), shared, writer)
+                self.replace(db, merge.inputs, Some(merge.output), shared, writer)
             });
             advanced.inspect_err(|_| self.unused.push(id))?;
         }
         Ok(())
     }
 
-    fn replace(&mut self, old: Vec<Segment>, new: Option<Segment>, shared: &Shared, writer: &Writer) -> Result<()> {
+    fn replace(
+        &mut self,
+        db: &Connection,
+        old: Vec<Segment>,
+        new: Option<Segment>,
+        shared: &Shared,
+        writer: &Writer,
+    ) -> Result<()> {
         let to_delete = old.clone();
         write(writer, 0, move |db| {
             to_delete.iter().try_for_each(|segment| segment.delete(db))?;
             new.map_or(Ok(()), |segment| segment.save(db))
         })?;
-        shared.idempotency.replace_segments(&old, new);
+        shared.idempotency.replace_segments(db, &old, new);
         self.unused.extend(old.iter().map(|segment| segment.id));
         Ok(())
     }

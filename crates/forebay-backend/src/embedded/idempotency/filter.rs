@@ -1,6 +1,6 @@
-//! A Bloom filter of hashes that are already evenly spread. A look-up reads one word, and is wrong about once in 100.
+//! A Bloom filter of hashes that are already evenly spread. A look-up reads one word, and is wrong about once in 200.
 
-const BITS_PER_HASH: u64 = 12;
+const BITS_PER_HASH: u64 = 16;
 
 pub struct Filter(Box<[u64]>);
 
@@ -44,6 +44,6 @@ mod tests {
         let hashes: Vec<_> = (0..20_000).map(|_| random.u64(..)).collect();
         hashes[..10_000].iter().for_each(|hash| filter.insert(*hash));
         assert!(hashes[..10_000].iter().all(|hash| filter.may_have(*hash)));
-        assert!(hashes[10_000..].iter().filter(|hash| filter.may_have(**hash)).count() < 200);
+        assert!(hashes[10_000..].iter().filter(|hash| filter.may_have(**hash)).count() < 100);
     }
 }

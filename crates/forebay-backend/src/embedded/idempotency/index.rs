@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rusqlite::Connection;
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
@@ -13,7 +13,7 @@ use super::segment::{self, Entry, Segment};
 use super::{RowId, claims};
 use crate::Result;
 
-/// Enough for 11 million keys. The largest segments go without, and cost each new key a read.
+/// Enough for 8 million keys. The largest segments go without, and cost each new key a read.
 const FILTER_BYTES_MAX: u64 = 16 * 1024 * 1024;
 /// On opening a store whose keys have no index yet, a segment is written for each so many.
 const OPENING_ENTRIES_MAX: usize = 400_000;
@@ -103,11 +103,9 @@ impl Index {
     /// The keys to write a segment of, once there are `least`. `between_commits` is to give a lock that keeps the writer
     /// from adding to a row that the segment has only a part of.
     pub fn set_aside<Lock>(&self, least: u64, between_commits: impl FnOnce() -> Lock) -> Option<Arc<RecentKeys>> {
-        let is_due = |state: &State| state.set_aside.is_none() && state.recent.count() >= least;
-        let must_wait = is_due(&self.0.lock());
-        let _lock = must_wait.then(between_commits);
         let mut state = self.0.lock();
-        if must_wait {
+        if state.set_aside.is_none() && state.recent.count() >= least {
+            let _lock = MutexGuard::unlocked(&mut state, between_commits);
             let rows = HashMap::with_capacity_and_hasher(least as usize, Default::default());
             let next = RecentKeys { rows, last_row: state.recent.last_row };
             state.set_aside = Some(Arc::new(std::mem::replace(&mut state.recent, next)));
@@ -117,16 +115,19 @@ impl Index {
 
     /// The keys that were set aside are now in this segment.
     pub fn add_segment(&self, db: &Connection, segment: Segment) {
-        let filter = segment.read_filter(db).ok();
-        let mut state = self.0.lock();
-        state.segments.push((segment, filter));
-        state.set_aside = None;
+        self.replace_segments(db, &[], Some(segment));
+        self.0.lock().set_aside = None;
     }
 
-    pub fn replace_segments(&self, old: &[Segment], new: Option<Segment>) {
+    pub fn replace_segments(&self, db: &Connection, old: &[Segment], new: Option<Segment>) {
+        // If the filter cannot be read, the next review says why.
+        let filter_of = |segment: Segment| {
+            (Filter::bytes_for(segment.entries) <= FILTER_BYTES_MAX).then(|| segment.read_filter(db).ok()).flatten()
+        };
+        let new = new.map(|segment| (segment, filter_of(segment)));
         let segments = &mut self.0.lock().segments;
         segments.retain(|(segment, _)| !old.contains(segment));
-        segments.extend(new.map(|segment| (segment, None)));
+        segments.extend(new);
     }
 
     /// The smallest first.
