@@ -3,6 +3,7 @@
 mod disk;
 mod files;
 mod history_file;
+mod idempotency;
 mod large_batches;
 mod model;
 mod publishing;

@@ -214,6 +214,7 @@ fn a_wrong_request_gets_a_problem_that_names_the_cause() {
         (server.get("/v1/topics/t/events?limit=x"), 400, "limit"),
         (server.get("/v1/topics/t/events?limt=1"), 400, "did you mean `limit`"),
         (server.delete("/v1/subscriptions/s/dead-letters?id=1"), 400, "query string"),
+        (server.post("/v1/topics/%ff/events"), 400, "not UTF-8"),
         (server.post("/v1/topics/t/event"), 404, "did you mean /v1/topics/t/events"),
         (server.get("/v1/subscriptions/s/pull"), 405, "GET"),
     ];
@@ -222,5 +223,8 @@ fn a_wrong_request_gets_a_problem_that_names_the_cause() {
         assert!(detail.contains(cause), "{detail:?} does not say {cause:?}");
     }
     assert_eq!(server.get("/v1/subscriptions/s/pull").send().header("allow"), "POST");
+    assert_eq!(server.post("/livez").send().header("allow"), "GET,HEAD");
+    let head = server.request("HEAD", "/v1/subscriptions/%73").send();
+    assert_eq!((head.header("content-type"), &*head.text()), ("application/json", ""));
     assert_eq!(server.status("s")["ledger"]["received"], 0);
 }
