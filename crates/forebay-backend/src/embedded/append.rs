@@ -6,7 +6,7 @@ use forebay_core::event::{NewEvent, Published};
 
 use super::job_queue::COMMIT_BYTES_MAX;
 use super::log::{Log, StagedLog, UnfinishedBatch};
-use super::writer::{JobCost, Transaction, Writer};
+use super::writer::{HeldLock, JobCost, Transaction, Writer};
 use crate::{Error, Result};
 
 pub async fn append(writer: &Writer, log: &Arc<Log>, events: Vec<NewEvent>) -> Result<Vec<Published>> {
@@ -14,10 +14,8 @@ pub async fn append(writer: &Writer, log: &Arc<Log>, events: Vec<NewEvent>) -> R
     if bytes > 2 * COMMIT_BYTES_MAX && events.len() > 1 {
         return append_in_parts(writer, log, events).await;
     }
-    // The job holds the lock, since it stays queued if the caller goes away.
     let appending = Arc::clone(&log.append_lock).read_owned().await;
-    write(writer, log, bytes, move |staged| {
-        let _appending = &appending;
+    write(writer, log, Some(appending), bytes, move |staged| {
         staged.discard_unfinished_batch()?;
         events.iter().map(|event| staged.append(event)).collect()
     })
@@ -40,7 +38,7 @@ async fn append_in_parts(writer: &Writer, log: &Arc<Log>, events: Vec<NewEvent>)
             let _appending = &appending;
             staged.append_part(&events[part.clone()], unfinished, part.end == events.len())
         };
-        let (ids, so_far) = write(writer, log, bytes, append_part).await?;
+        let (ids, so_far) = write(writer, log, None, bytes, append_part).await?;
         published.extend(ids);
         unfinished = Some(so_far);
     }
@@ -50,6 +48,7 @@ async fn append_in_parts(writer: &Writer, log: &Arc<Log>, events: Vec<NewEvent>)
 async fn write<T: Send + 'static>(
     writer: &Writer,
     log: &Arc<Log>,
+    lock: HeldLock,
     bytes: usize,
     work: impl Fn(&mut StagedLog<'_>) -> Result<T> + Send + 'static,
 ) -> Result<T> {
@@ -64,7 +63,7 @@ async fn write<T: Send + 'static>(
         }
         work(transaction.log(&log)).map(Ok)
     };
-    writer.write(cost, job).await?
+    writer.write_holding(lock, cost, job).await?
 }
 
 /// About what an event takes on disk.

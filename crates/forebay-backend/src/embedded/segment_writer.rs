@@ -3,13 +3,14 @@
 
 use std::collections::BTreeMap;
 
+use rangemap::RangeInclusiveSet;
 use rusqlite::Connection;
 
-use super::idempotency::RowId;
 use super::idempotency::segment::{self, Blocks, Segment};
+use super::idempotency::{RowId, claims};
 use super::shared::Shared;
 use super::writer::{JobCost, Writer};
-use crate::Result;
+use crate::{Error, Result};
 
 /// So many keys in memory make a segment.
 const SEGMENT_ENTRIES_MIN: u64 = 32 * 1024;
@@ -24,12 +25,16 @@ pub struct SegmentWriter {
     merges: BTreeMap<u32, Merge>,
     /// Segments that do not count, and may still have blocks.
     unused: Vec<i64>,
+    /// A segment cannot be read, and trying again would only repeat the work up to its damage.
+    is_damaged: bool,
 }
 
 struct Merge {
     inputs: Vec<Segment>,
     output: Segment,
     next_block: u64,
+    /// The entries of other rows are left out.
+    live_rows: RangeInclusiveSet<RowId>,
 }
 
 fn tier_of(segment: &Segment) -> u32 {
@@ -54,34 +59,31 @@ impl SegmentWriter {
         let (mut unused, segments) = (segment::ids_with_blocks(db)?, Segment::load_all(db)?);
         let last_id = unused.last().copied().unwrap_or(0);
         unused.retain(|id| segments.iter().all(|segment| segment.id != *id));
-        Ok(Self { last_id, merges: BTreeMap::new(), unused })
+        Ok(Self { last_id, merges: BTreeMap::new(), unused, is_damaged: false })
     }
 
     /// Takes a step of each kind, and says whether there is more to do at once.
     pub fn work(&mut self, db: &Connection, shared: &Shared, writer: &Writer) -> Result<bool> {
-        let has_room = !shared.disk_space.is_full();
-        if has_room {
-            self.write_recent(db, shared, writer)?;
-        }
-        let segments = shared.idempotency.segments();
-        if !segments.is_empty() {
-            let first_row: Option<RowId> =
-                db.prepare_cached("SELECT min(id) FROM idempotency_claims")?.query_one([], |row| row.get(0))?;
-            let first_row = first_row.unwrap_or(RowId::MAX);
-            let (expired, live): (Vec<_>, _) = segments.into_iter().partition(|segment| segment.last_row < first_row);
-            self.delete_expired(db, expired, shared, writer)?;
-            if has_room {
-                self.start_merges(&live);
-                self.advance_merges(db, first_row, shared, writer)?;
-            }
+        let is_full = shared.disk_space.is_full();
+        if is_full || self.is_damaged {
+            self.unused.extend(std::mem::take(&mut self.merges).into_values().map(|merge| merge.output.id));
         }
         if let Some(&id) = self.unused.last()
             && !write(writer, 0, move |db| segment::delete_blocks(db, id, SLICE_BLOCKS))?
         {
             self.unused.pop();
         }
-        let is_merging = has_room && !self.merges.is_empty();
-        Ok(shared.idempotency.review_filters(db)? || is_merging || !self.unused.is_empty())
+        self.delete_expired(db, shared, writer)?;
+        if !is_full {
+            self.write_recent(db, shared, writer)?;
+        }
+        if is_full || self.is_damaged {
+            return Ok(!self.unused.is_empty());
+        }
+        let merged = self.start_merges(db, shared).and_then(|()| self.advance_merges(db, shared, writer));
+        let has_read_filter = merged.and_then(|()| shared.idempotency.review_filters(db));
+        self.is_damaged = matches!(has_read_filter, Err(Error::Store(_)));
+        Ok(has_read_filter? || !self.merges.is_empty() || !self.unused.is_empty())
     }
 
     fn new_segment(&mut self, entries: u64, last_row: RowId) -> Segment {
@@ -99,33 +101,37 @@ impl SegmentWriter {
         Ok(())
     }
 
-    fn delete_expired(
-        &mut self,
-        db: &Connection,
-        mut expired: Vec<Segment>,
-        shared: &Shared,
-        writer: &Writer,
-    ) -> Result<()> {
-        expired.retain(|segment| self.merges.values().all(|merge| !merge.inputs.contains(segment)));
+    fn delete_expired(&mut self, db: &Connection, shared: &Shared, writer: &Writer) -> Result<()> {
+        let mut expired = shared.idempotency.segments();
+        if !expired.is_empty() {
+            let first_row = claims::first_row(db)?.unwrap_or(RowId::MAX);
+            let is_merging = |segment: &Segment| self.merges.values().any(|merge| merge.inputs.contains(segment));
+            expired.retain(|segment| segment.last_row < first_row && !is_merging(segment));
+        }
         if expired.is_empty() { Ok(()) } else { self.replace(db, expired, None, shared, writer) }
     }
 
-    fn start_merges(&mut self, smallest_first: &[Segment]) {
-        for segments in smallest_first.chunk_by(|one, next| tier_of(one) == tier_of(next)) {
+    fn start_merges(&mut self, db: &Connection, shared: &Shared) -> Result<()> {
+        for segments in shared.idempotency.segments().chunk_by(|one, next| tier_of(one) == tier_of(next)) {
             let tier = tier_of(&segments[0]);
-            if let Some(inputs) = segments.get(..MERGED_AT_ONCE).filter(|_| !self.merges.contains_key(&tier)) {
-                let last_row = inputs.iter().map(|input| input.last_row).max().unwrap_or(0);
-                let output = self.new_segment(inputs.iter().map(|input| input.entries).sum(), last_row);
-                self.merges.insert(tier, Merge { inputs: inputs.to_vec(), output, next_block: 0 });
+            let Some(inputs) = segments.get(..MERGED_AT_ONCE).filter(|_| !self.merges.contains_key(&tier)) else {
+                continue;
+            };
+            let entries = inputs.iter().map(|input| input.entries).sum();
+            if entries * segment::ENTRY_BYTES as u64 <= shared.disk_space.bytes_available(0) {
+                let output = self.new_segment(entries, inputs.iter().map(|input| input.last_row).max().unwrap_or(0));
+                let live_rows = claims::row_ranges(db)?;
+                self.merges.insert(tier, Merge { inputs: inputs.to_vec(), output, next_block: 0, live_rows });
             }
         }
+        Ok(())
     }
 
-    fn advance_merges(&mut self, db: &Connection, first_row: RowId, shared: &Shared, writer: &Writer) -> Result<()> {
+    fn advance_merges(&mut self, db: &Connection, shared: &Shared, writer: &Writer) -> Result<()> {
         for tier in Vec::from_iter(self.merges.keys().copied()) {
             let Some(mut merge) = self.merges.remove(&tier) else { continue };
             let id = merge.output.id;
-            let advanced = merge.pack_slice(db, first_row).and_then(|blocks| write_blocks(writer, blocks));
+            let advanced = merge.pack_slice(db).and_then(|blocks| write_blocks(writer, blocks));
             let advanced = advanced.and_then(|()| {
                 if merge.next_block < merge.output.blocks {
                     self.merges.insert(tier, merge);
@@ -158,14 +164,13 @@ impl SegmentWriter {
 }
 
 impl Merge {
-    /// Leaves out the entries of rows before `first_row`, which have expired.
-    fn pack_slice(&mut self, db: &Connection, first_row: RowId) -> Result<Blocks> {
+    fn pack_slice(&mut self, db: &Connection) -> Result<Blocks> {
         let blocks = self.next_block..self.output.blocks.min(self.next_block + SLICE_BLOCKS);
         let mut entries = Vec::new();
         for input in &self.inputs {
             input.read(db, self.output.hashes_in(&blocks), |entry| entries.push(entry))?;
         }
         self.next_block = blocks.end;
-        Ok(self.output.pack(blocks, entries.into_iter().filter(|(_, row)| *row >= first_row)))
+        Ok(self.output.pack(blocks, entries.into_iter().filter(|(_, row)| self.live_rows.contains(row))))
     }
 }

@@ -8,7 +8,7 @@ use forebay_core::clock::SavedClock;
 use forebay_core::time::Timestamp;
 use parking_lot::MutexGuard;
 use rusqlite::Connection;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedRwLockReadGuard, mpsc, oneshot};
 
 use super::checkpoint;
 use super::job_queue::JobQueue;
@@ -85,9 +85,13 @@ trait Job: Send {
 
 struct Call<F, T> {
     work: F,
+    lock: HeldLock,
     output: Option<T>,
     reply: oneshot::Sender<Answered<F, T>>,
 }
+
+/// Held until a job is committed, whether its caller has gone away or is slow to take the answer.
+pub type HeldLock = Option<OwnedRwLockReadGuard<()>>;
 
 /// The work goes back too, since memory is freed far more cheaply by the thread that took it.
 type Answered<F, T> = (Result<T>, F);
@@ -99,7 +103,8 @@ impl<F: Fn(&mut Transaction<'_>) -> Result<T> + Send, T: Send> Job for Call<F, T
     }
 
     fn answer(self: Box<Self>, commit: Result<()>) {
-        let Self { work, output, reply } = *self;
+        let Self { work, lock, output, reply } = *self;
+        drop(lock);
         _ = reply.send((commit.and_then(|()| output.ok_or_else(closed)), work));
     }
 }
@@ -125,9 +130,13 @@ impl<T> PendingJob<T> {
     }
 }
 
-fn call<T: Send + 'static, F: Work<T>>(cost: JobCost, work: F) -> (Queued, oneshot::Receiver<Answered<F, T>>) {
+fn call<T: Send + 'static, F: Work<T>>(
+    cost: JobCost,
+    lock: HeldLock,
+    work: F,
+) -> (Queued, oneshot::Receiver<Answered<F, T>>) {
     let (reply, answered) = oneshot::channel();
-    ((cost, Box::new(Call { work, output: None, reply })), answered)
+    ((cost, Box::new(Call { work, lock, output: None, reply })), answered)
 }
 
 impl Writer {
@@ -147,7 +156,16 @@ impl Writer {
         cost: JobCost,
         work: impl Fn(&mut Transaction<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (job, answered) = call(cost, work);
+        self.write_holding(None, cost, work).await
+    }
+
+    pub async fn write_holding<T: Send + 'static>(
+        &self,
+        lock: HeldLock,
+        cost: JobCost,
+        work: impl Work<T>,
+    ) -> Result<T> {
+        let (job, answered) = call(cost, lock, work);
         self.0.send(Some(job)).await.map_err(|_| closed())?;
         answered.await.map_err(|_| closed())?.0
     }
@@ -158,7 +176,7 @@ impl Writer {
         cost: JobCost,
         work: impl Fn(&mut Transaction<'_>) -> Result<T> + Send + 'static,
     ) -> PendingJob<T> {
-        let (job, answered) = call(cost, Box::new(work) as BoxedWork<T>);
+        let (job, answered) = call(cost, None, Box::new(work) as BoxedWork<T>);
         _ = self.0.blocking_send(Some(job));
         PendingJob(answered)
     }

@@ -87,6 +87,36 @@ async fn a_segment_goes_once_its_keys_have_expired_and_a_key_used_again_has_its_
 }
 
 #[tokio::test]
+async fn one_old_key_of_another_topic_keeps_no_expired_ones_in_the_index() {
+    let directory = tempdir().unwrap();
+    let (store, topic) = open(directory.path(), |_| {}).await;
+    let quiet = store.open_topic("quiet", spec(|_| {})).await.unwrap();
+    let old = publish_new(&quiet, 0..1).await;
+    for segments in 1..4 {
+        publish_new(&topic, (segments - 1) * SEGMENT_KEYS..segments * SEGMENT_KEYS).await;
+        until_indexed(directory.path(), 1 + segments * SEGMENT_KEYS).await;
+    }
+    topic.configure(spec(|topic| topic.dedup_window = Duration::from_millis(1))).await.unwrap();
+    until("the keys to go", || count_rows(directory.path(), "idempotency_claims") == 1).await;
+    topic.configure(spec(|_| {})).await.unwrap();
+    let new = publish_new(&topic, 0..SEGMENT_KEYS).await;
+    until_indexed(directory.path(), 1 + SEGMENT_KEYS).await;
+    assert_remembered(&quiet, &old).await;
+    assert_remembered(&topic, &new).await;
+}
+
+#[tokio::test]
+async fn a_damaged_row_of_keys_costs_only_those() {
+    let directory = tempdir().unwrap();
+    let (store, topic) = open(directory.path(), |_| {}).await;
+    publish_keys(&topic, ["lost"]).await;
+    let kept = publish_new(&topic, 0..5).await;
+    store.close().await;
+    alter(directory.path(), "UPDATE idempotency_claims SET keys = substr(keys, 2) WHERE id = 1");
+    assert_remembered(&open(directory.path(), |_| {}).await.1, &kept).await;
+}
+
+#[tokio::test]
 async fn a_damaged_index_refuses_keys_and_is_made_again_once_it_is_deleted() {
     let directory = tempdir().unwrap();
     let (store, topic) = open(directory.path(), |_| {}).await;

@@ -36,6 +36,16 @@ async fn other_topics_go_between_its_parts_and_its_own_topic_sees_it_only_when_w
 }
 
 #[tokio::test]
+async fn it_does_not_wait_for_a_caller_who_has_yet_to_take_its_answer() {
+    let directory = tempdir().unwrap();
+    let (_store, topic) = open(directory.path(), |_| {}).await;
+    let mut earlier = pin!(publish(&topic, 1, 1));
+    assert!(poll!(&mut earlier).is_pending());
+    let batch = tokio::time::timeout(std::time::Duration::from_secs(60), topic.append(large_batch())).await;
+    assert_eq!(batch.unwrap().unwrap().len(), EVENTS);
+}
+
+#[tokio::test]
 async fn nothing_is_left_of_one_that_is_given_up_or_cut_short_by_a_crash() {
     let (directory, crashed) = (tempdir().unwrap(), tempdir().unwrap());
     let (store, topic) = open(directory.path(), |_| {}).await;

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use forebay_core::feed::Seq;
 use forebay_core::time::Timestamp;
+use rangemap::RangeInclusiveSet;
 use rusqlite::Connection;
 
 use super::RowId;
@@ -18,6 +19,22 @@ const EXPIRED_ROWS_MAX: usize = 500;
 /// A row's `keys`, each with the `seq` of its event.
 pub fn parse(row: &rusqlite::Row<'_>) -> Result<Vec<(String, Seq)>> {
     serde_json::from_slice(row.get_ref("keys")?.as_bytes().map_err(damaged)?).map_err(damaged)
+}
+
+pub fn first_row(db: &Connection) -> Result<Option<RowId>> {
+    Ok(db.prepare_cached("SELECT min(id) FROM idempotency_claims")?.query_one([], |row| row.get(0))?)
+}
+
+/// From each topic's first row to its last. Within a topic, ids rise with time.
+pub fn row_ranges(db: &Connection) -> Result<RangeInclusiveSet<RowId>> {
+    let sql = "SELECT (SELECT id FROM idempotency_claims WHERE topic = topics.id ORDER BY at, id LIMIT 1) AS oldest,
+        (SELECT id FROM idempotency_claims WHERE topic = topics.id ORDER BY at DESC, id DESC LIMIT 1)
+        FROM topics WHERE oldest IS NOT NULL";
+    let range = |row: &rusqlite::Row<'_>| {
+        let (first, last): (RowId, RowId) = row.try_into()?;
+        Ok(first.min(last)..=first.max(last))
+    };
+    db.prepare_cached(sql)?.query_and_then([], range)?.collect()
 }
 
 /// One topic's keys, in one transaction.

@@ -165,7 +165,9 @@ fn read_recent(db: &Connection, recent: &mut RecentKeys) -> Result<bool> {
     let mut rows = select.query([recent.last_row])?;
     while let Some(row) = rows.next()? {
         let (id, topic) = (row.get("id")?, row.get("topic")?);
-        recent.rows.extend(claims::parse(row)?.iter().map(|(key, _)| (KeyHash::of(topic, key), id)));
+        // One damaged row must not keep every event out of reach.
+        let keys = claims::parse(row).inspect_err(|error| tracing::error!("some idempotency keys are lost: {error}"));
+        recent.rows.extend(keys.iter().flatten().map(|(key, _)| (KeyHash::of(topic, key), id)));
         recent.last_row = id;
         if recent.rows.len() >= OPENING_ENTRIES_MAX {
             return Ok(true);

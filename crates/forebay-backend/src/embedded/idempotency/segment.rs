@@ -11,7 +11,7 @@ use crate::error::damaged;
 
 /// On average. Nearly every block then fits a page.
 const BLOCK_ENTRIES: u64 = 216;
-const ENTRY_BYTES: usize = 16;
+pub const ENTRY_BYTES: usize = 16;
 /// A block's id is its segment's, and then this many bits of its own number.
 const BLOCK_BITS: u32 = 32;
 
