@@ -85,8 +85,15 @@ def run(options: argparse.Namespace) -> tuple[Counter[str], list[str]]:
     """Meanwhile the broker that the installations share is killed and cut off, by turns."""
     dice, counts, totals, violations = random.Random(options.seed), Counter[str](), Counter[str](), []
     with ProcessPoolExecutor(options.servers) as pool:
+        has_broker_faults = options.backend in backends.BROKERS and options.count > 0
+        if has_broker_faults and not options.top_rate:
+            # A fault of the broker would spoil the measurement, so that is a run of its own.
+            measuring = argparse.Namespace(**vars(options) | {"count": 0})
+            measured = list(pool.map(run_one, [measuring] * options.servers, range(options.servers)))
+            options.top_rate = sum(outcome.totals["top_rate"] for outcome in measured)
+            violations += [violation for outcome in measured for violation in outcome.violations]
         runs = [pool.submit(run_one, options, number) for number in range(options.servers)]
-        for turn in itertools.count() if options.backend in backends.BROKERS else []:
+        for turn in itertools.count() if has_broker_faults else []:
             if not wait(runs, timeout=dice.uniform(*BROKER_FAULT_INTERVAL)).not_done:
                 break
             if turn % 2:
