@@ -127,11 +127,11 @@ impl FeedState {
         Ok(Writes { rows: rows.into_values().collect(), ..writes })
     }
 
-    /// On attaching, gives a row to an event that the last attachment left open.
-    pub fn shelve_open(&mut self, seq: Seq, event: &Event) -> Result<Row, BadChange> {
+    /// On attaching, gives a row to an event that the last attachment left open. `now` is by the clock of its stamps.
+    pub fn shelve_open(&mut self, seq: Seq, event: &Event, now: Timestamp) -> Result<Row, BadChange> {
         self.close(seq..seq.saturating_add(1))?;
-        // A delayed event that was open was due, or it would have had a row.
-        let row = Row { timer: false, ..Row::fresh(seq, event) };
+        // One that is due keeps its place. Another can be open if a repair was stored just after it was read.
+        let row = Row { timer: event.deliver_at.is_some_and(|due| due > now), ..Row::fresh(seq, event) };
         self.count_row(&row, u64::checked_add).map(|()| row)
     }
 

@@ -123,7 +123,8 @@ impl Feed {
         self.state = self.committed.clone();
         for seq in self.state.open.clone().into_iter().flatten() {
             let event = log.get(seq).expect("an open event is never trimmed");
-            let row = self.state.shelve_open(seq, event).expect(VALID);
+            // Here the commit that follows a read always shelves what is not yet due.
+            let row = self.state.shelve_open(seq, event, Timestamp::MAX).expect(VALID);
             self.insert(row);
         }
         self.save();

@@ -90,6 +90,7 @@ macro_rules! every_broker {
 macro_rules! every_back_end_that_routes {
     ($subject:expr) => {
         cases!($subject, new:
+            repair::an_event_that_was_read_just_before_a_repair_keeps_its_delay,
             routing::a_routed_read_returns_the_matches_and_counts_the_rest,
             routing::a_routed_read_and_a_slice_of_the_log_stop_at_their_bytes,
             routing::what_is_passed_over_is_stored_on_request_and_open_matches_come_back,

@@ -11,7 +11,7 @@ use forebay_core::repair::{LetterKey, Remaining, Repair, RepairKind, RepairStatu
 
 use crate::history::supported;
 use crate::reader::{Held, Reader, numbers};
-use crate::rig::{Rig, number, numbered, publish};
+use crate::rig::{Rig, append, number, numbered, publish};
 
 async fn kill_all(reader: &mut Reader, count: usize) -> Vec<LetterKey> {
     let held = reader.take(count).await;
@@ -104,6 +104,18 @@ pub async fn repairs_are_stored_with_their_steps_and_go_with_their_subscription(
     reader.close().await;
     topic.delete_subscription(rig.feed_spec("a", forebay_core::settings::Start::Earliest).await).await.unwrap();
     assert!(rig.reader(&topic, "a").await.feed.repairs().is_empty());
+}
+
+pub async fn an_event_that_was_read_just_before_a_repair_keeps_its_delay(rig: Rig) {
+    let (topic, mut reader, _) = rig.filled(1).await;
+    append(&topic, [numbered(1).with_delay(Duration::from_secs(3600))]).await;
+    reader.take(2).await;
+    reader.feed.repair(RepairStep::None, Some(Arc::new([]))).await.unwrap();
+    drop(reader);
+    let spec = rig.feed_spec("a", forebay_core::settings::Start::Earliest).await;
+    let status = topic.attach(spec).await.unwrap().initial.status;
+    assert_eq!((status.added.events, status.added.delayed), (2, 1));
+    assert!(status.next_timer > Some(clock::steady() + Duration::from_secs(3000)));
 }
 
 pub async fn a_replay_adds_copies_of_finished_events_and_leaves_the_rest(rig: Rig) {

@@ -47,8 +47,9 @@ pub fn attach(transaction: &mut Transaction<'_>, log: &Arc<Log>, spec: &FeedSpec
     let (db, head) = (reader.db, reader.head);
     feed.fence(db)?;
     for seq in feed.state.open.clone().into_iter().flatten() {
-        let mut row = feed.state.shelve_open(seq, &reader.event(seq)?)?;
-        row.shift(reader.offset_of(seq)?);
+        let offset = reader.offset_of(seq)?;
+        let mut row = feed.state.shelve_open(seq, &reader.event(seq)?, now - offset)?;
+        row.shift(offset);
         feed.shelf(db).insert(&row)?;
     }
     shelve_open_copies(db, &mut feed, now)?;

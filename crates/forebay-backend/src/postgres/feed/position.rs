@@ -53,7 +53,7 @@ impl Positioner<'_> {
         for seqs in open.chunks(SHELVED_AT_ONCE) {
             let mut rows = Vec::new();
             let shelve = |stored: Stored<'_>| {
-                rows.push(feed.state.shelve_open(stored.position.seq, &stored.decode()?)?);
+                rows.push(feed.state.shelve_open(stored.position.seq, &stored.decode()?, self.now)?);
                 Ok(())
             };
             self.reader.visit(seqs, shelve).await?;
