@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use compact_str::ToCompactString;
-use forebay_core::capability::Capability;
+use forebay_core::capability::{BackendKind, Capability};
 use forebay_core::event::{Event, EventId};
 use forebay_core::feed::{DeadLetter, Found, SeekTo, Tries};
 use forebay_core::ledger::{Loss, LossReason};
@@ -28,7 +28,6 @@ use super::reader::{QueueReader, ReaderOptions};
 use super::scan::Scan;
 use super::shared::Shared;
 use super::state::{JournalEntry, SavedState};
-use super::topic::unsupported;
 use super::window::PrefetchWindow;
 use super::{consumer_task, layout};
 use crate::broker::{AttachedSource, BrokerChange, Received, Source, Totals};
@@ -301,6 +300,10 @@ impl RabbitSource {
 
 fn tag(handle: &str) -> Result<u64> {
     handle.parse().map_err(|_| Error::Invalid(format!("{handle:?} is not a delivery tag")))
+}
+
+pub(super) fn unsupported<T>(capability: Capability) -> Result<T> {
+    Err(Error::Unsupported(BackendKind::RabbitMq.refusal(capability)))
 }
 
 #[async_trait]

@@ -23,7 +23,7 @@ use super::publish::Route;
 use super::reader::{QueueReader, ReaderOptions};
 use super::returned;
 use super::shared::Shared;
-use super::source::RabbitSource;
+use super::source::{RabbitSource, unsupported};
 use super::unclaimed::Unclaimed;
 use super::window::PrefetchWindow;
 use crate::{Attached, Browse, Error, FeedSpec, Page, Result, Topic, TopicSpec, broker};
@@ -69,10 +69,6 @@ fn address(name: &str, spec: &TopicSpec) -> Result<ShortString> {
         return Err(Error::Invalid(BackendKind::RabbitMq.refusal(Capability::Partitions)));
     }
     chosen_name(spec.settings.broker_name.as_deref().unwrap_or(name))
-}
-
-pub(super) fn unsupported<T>(capability: Capability) -> Result<T> {
-    Err(Error::Unsupported(BackendKind::RabbitMq.refusal(capability)))
 }
 
 impl RabbitTopic {
