@@ -11,6 +11,8 @@ from faults.wire import Client
 REST = 0.01
 # What a server may answer while it, its store or a subscription's owner is coming back, or it has enough repairs.
 PASSING_STATUSES = (404, 409, 503)
+# In the 500 for a change after which the store went away.
+UNAUDITED = b"its audit entry could not be stored"
 
 
 class Link:
@@ -35,7 +37,7 @@ class Link:
         answer = self.client.send(method, path, json.dumps(body).encode() if body else b"")
         if answer and answer.status < 300:
             return dict(json.loads(answer.body or "{}"))
-        if answer and answer.status not in PASSING_STATUSES:
+        if answer and answer.status not in PASSING_STATUSES and UNAUDITED not in answer.body:
             self.history.note("answer", f"{method} {path} got {answer.status} {answer.body[:300]!r}")
         time.sleep(REST * 3)
         return None

@@ -44,13 +44,28 @@ pub(super) async fn add(
 }
 
 /// Takes a step and stores the part as it stands after it, unless the repair has been stopped meanwhile.
-pub(super) async fn advance(subscription: &Subscription, topic: &Topic, step: RepairStep, part: Repair) -> Result<()> {
+pub(super) async fn advance(
+    subscription: &Subscription,
+    topic: &Topic,
+    step: RepairStep,
+    done_before: u64,
+    part: Repair,
+) -> Result<()> {
+    let (id, done) = (part.status.id.clone(), part.status.done);
     let replace = move |parts: &mut Vec<Repair>| {
         let stored = parts.iter_mut().find(|stored| stored.status.id == part.status.id)?;
-        *stored = part;
-        Some(step)
+        // A step that seemed to fail may have been stored after all, and must not be taken again.
+        (stored.status.done == done_before).then(|| {
+            *stored = part;
+            step
+        })
     };
-    change(subscription, topic, replace, || ()).await
+    change(subscription, topic, replace, || ()).await?;
+    let stored = subscription.repairs().and_then(|list| list.of(&topic.name)).unwrap_or_default();
+    match stored.iter().any(|stored| stored.status.id == id && stored.status.done != done) {
+        true => Err(Error::Conflict("the repair had got further than was known".into())),
+        false => Ok(()),
+    }
 }
 
 /// Removes a repair from every feed, and gives it as it stood. What it has put in the backlog stays there.
