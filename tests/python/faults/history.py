@@ -134,8 +134,9 @@ class History:
                     key = KEYS[number % SHAPES] << 8 | self.producers[number]
                     if number >= latest.get(key, 0):
                         latest[key] = number
-                    # A publish that was never answered may be stored after its producer's next one.
-                    elif self.fates[number] == CONFIRMED:
+                    # A publish that was never answered may be stored after its producer's next one. And where an ack
+                    # is not final, any event that was taken may be repeated.
+                    elif self.fates[number] == CONFIRMED and (self.backend.is_exact or states[number] < TAKEN):
                         self.note("order", f"{consumer}: event {number}, {id}, arrived after {latest[key]} of its key")
         return numbers
 

@@ -113,7 +113,7 @@ pub(super) struct AttachedFeed {
     pub confirmed: u64,
     /// `status` is out of date, so a request is needed even with nothing to write or read.
     pub stale: bool,
-    /// Its events were filtered or sorted by settings that no longer hold.
+    /// Its events were filtered or sorted by settings that no longer hold, so none goes out.
     pub is_outdated: bool,
     /// Events handed out since the last request, which is how many the next one must replace.
     pub recently_sent: usize,

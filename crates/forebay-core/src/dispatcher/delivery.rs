@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::adaptive::may_be_overload;
 use super::attached_feed::{CommitPoint, Stage};
 use super::breaker::Gate;
-use super::{Dispatcher, FeedId, Outcome};
+use super::{Dispatcher, Feed, FeedId, Outcome};
 use crate::cause::{Cause, DeliveryError};
 use crate::event::Event;
 use crate::feed::{Rank, Row, Tries};
@@ -88,6 +88,12 @@ impl InFlight {
     /// Each leased event takes a slot. Of a push, the first event does.
     fn holds_slot(&self, ack_id: AckId) -> bool {
         self.lease_ends.is_some() || self.delivery == ack_id
+    }
+}
+
+impl Feed {
+    fn may_hand_out(&self) -> bool {
+        self.stale_pushes == 0 && self.attached.as_ref().is_some_and(|attached| !attached.is_outdated)
     }
 }
 
@@ -173,8 +179,7 @@ impl Dispatcher {
     /// How many events the state, the breaker and the rate limit let out now.
     fn allowance(&mut self, now: Timestamp) -> usize {
         let is_full = self.slots_taken >= self.concurrency() || !self.has_memory_to_send();
-        let is_outdated = self.feeds.iter().flat_map(|feed| &feed.attached).any(|attached| attached.is_outdated);
-        if is_full || is_outdated || now < self.held_until || !self.is_delivering() {
+        if is_full || now < self.held_until || !self.is_delivering() {
             return 0;
         }
         let by_rate = match self.rules.settings.rate_limit {
@@ -233,8 +238,8 @@ impl Dispatcher {
 
     /// A feed's next event that is not overdue.
     fn next_ready(&mut self, now: Timestamp, id: FeedId, is_push: bool, with_retries: bool) -> Option<NextEvent> {
-        let feed = &mut self.feeds[id];
-        let attached = feed.attached.as_mut().filter(|it| feed.stale_pushes == 0 && !it.awaits_recovery())?;
+        let feed = Some(&mut self.feeds[id]).filter(|feed| feed.may_hand_out())?;
+        let attached = feed.attached.as_mut().filter(|it| !it.awaits_recovery())?;
         loop {
             let row = &attached.first_ready(with_retries)?.row;
             let is_retry = row.tries.is_some();
@@ -257,7 +262,7 @@ impl Dispatcher {
         if untried == 0 && !with_retries {
             return None;
         }
-        let feeds = self.feeds.iter().enumerate().filter(|(_, feed)| feed.stale_pushes == 0);
+        let feeds = self.feeds.iter().enumerate().filter(|(_, feed)| feed.may_hand_out());
         let attached_feeds = feeds.filter_map(|(id, feed)| Some((id, feed.attached.as_ref()?)));
         let ready = attached_feeds.flat_map(|(id, attached)| {
             let entries = attached.window.values().filter(|window_entry| window_entry.stage == Stage::Ready);
@@ -356,7 +361,7 @@ impl Dispatcher {
         Some(in_flight)
     }
 
-    fn ack_ids(&self, chosen: impl Fn(&InFlight) -> bool) -> Vec<AckId> {
+    pub(super) fn ack_ids(&self, chosen: impl Fn(&InFlight) -> bool) -> Vec<AckId> {
         let mut ack_ids: Vec<_> =
             self.in_flight.iter().filter(|(_, in_flight)| chosen(in_flight)).map(|(ack_id, _)| *ack_id).collect();
         ack_ids.sort_unstable();
@@ -383,7 +388,8 @@ impl Dispatcher {
 
     /// Halves that cannot go out now wait like any other event, subject to deadlines and bounds.
     pub(super) fn dissolve_idle_halves(&mut self) {
-        if self.mode != Mode::Push || self.breaker.probe_at().is_some() || !self.is_delivering() {
+        let is_held = self.breaker.probe_at().is_some() || !self.is_delivering() || self.has_outdated_feed();
+        if self.mode != Mode::Push || is_held {
             for event in std::mem::take(&mut self.halves).into_iter().flatten() {
                 self.put_back(event);
             }

@@ -156,7 +156,7 @@ impl Dispatcher {
         }
         let (is_idle, is_far_over) = (self.is_idle(now), self.is_far_over());
         for attached in attached_feeds(&mut self.feeds).filter(|_| is_idle || is_far_over) {
-            if attached.sent.is_none() && attached.lanes.out.events == 0 && !attached.is_outdated {
+            if attached.sent.is_none() && attached.lanes.out.events == 0 {
                 let heaviest = attached.unload();
                 attached.lanes.heaviest_unloaded = attached.lanes.heaviest_unloaded.max(heaviest * u64::from(!is_idle));
             }

@@ -19,6 +19,7 @@ mod rate;
 mod reading;
 mod rejections;
 mod report;
+mod resorting;
 mod response;
 mod retry_share;
 mod search_pace;
@@ -287,8 +288,8 @@ impl Dispatcher {
         &self.rules.settings
     }
 
-    /// Applies new settings. If it returns true they sort or filter events differently, and every feed must be
-    /// attached afresh.
+    /// Applies new settings. Returns whether they sort or filter events differently, which makes an evaluation that is
+    /// under way useless.
     pub fn configure(&mut self, now: Timestamp, settings: SubscriptionSettings, mode: Mode) -> bool {
         let old = std::mem::replace(&mut self.rules.settings, settings);
         let new = &self.rules.settings;
@@ -314,14 +315,16 @@ impl Dispatcher {
         if new.retry.dead_letter_topic != old.retry.dead_letter_topic {
             attached_feeds(&mut self.feeds).for_each(AttachedFeed::review_spent);
         }
-        let must_reattach = new.order_by != old.order_by || filters_otherwise;
+        let must_resort = new.order_by != old.order_by || filters_otherwise;
         // A target or handler that replaces a pulling consumer counts as its return, and must get all later events.
         if std::mem::replace(&mut self.mode, mode) == Mode::Pull && mode != Mode::Pull {
             self.note_contact(now);
         }
-        attached_feeds(&mut self.feeds).for_each(|attached| attached.is_outdated |= must_reattach);
+        if must_resort {
+            self.mark_outdated(now);
+        }
         self.review_deadlines();
-        must_reattach
+        must_resort
     }
 
     pub fn add_feed(&mut self, topic: &str) -> FeedId {

@@ -45,6 +45,8 @@ pub(super) struct SentReads {
     /// The memory that the request and its response are expected to take.
     pub bytes: u64,
     pub sent_at: Timestamp,
+    /// `match`, `filter` or `order_by` has changed since it was sent.
+    pub is_outdated: bool,
 }
 
 impl SentReads {
@@ -65,6 +67,7 @@ pub(super) enum Fill {
 impl Dispatcher {
     /// The next request for a feed that has none in flight.
     pub fn poll_request(&mut self, now: Timestamp) -> Option<(FeedId, Request)> {
+        self.unload_outdated();
         self.fit_windows(now);
         let settings = &self.rules.settings;
         // `drop-newest` judges events as they are read, so several topics must be read in the order of their events.
@@ -104,7 +107,7 @@ impl Dispatcher {
             let Some((next_commit, sent_reads)) = &attached.sent else { return false };
             let filling = sent_reads.fill == Some(Fill::Near) || !sent_reads.lanes.is_empty();
             let freeing = !next_commit.frees.is_empty() || !attached.next_commit.frees.is_empty();
-            filling || freeing || (!soon && (attached.has_more() || sent_reads.timers > 0))
+            filling || freeing || attached.is_outdated || (!soon && (attached.has_more() || sent_reads.timers > 0))
         })
     }
 

@@ -51,7 +51,8 @@ impl Dispatcher {
         evaluations: Option<Vec<Evaluation>>,
     ) {
         // What was evaluated before the settings changed says nothing now.
-        let is_outdated = self.feeds[id].attached.as_ref().is_some_and(|attached| attached.is_outdated);
+        let sent = self.feeds[id].attached.as_ref().and_then(|attached| attached.sent.as_ref());
+        let is_outdated = sent.is_some_and(|(_, sent_reads)| sent_reads.is_outdated);
         self.take_response(now, id, response, if is_outdated { Some(Vec::new()) } else { evaluations });
     }
 

@@ -74,8 +74,7 @@ impl Dispatcher {
     pub fn prepare_to_sleep(&mut self, now: Timestamp) {
         attached_feeds(&mut self.feeds).filter(|it| it.status.has_deferred).for_each(|it| it.rejections.store_soon());
         if self.is_idle(now) && self.in_flight.is_empty() && self.halves.is_empty() {
-            let feeds =
-                attached_feeds(&mut self.feeds).filter(|attached| attached.sent.is_none() && !attached.is_outdated);
+            let feeds = attached_feeds(&mut self.feeds).filter(|attached| attached.sent.is_none());
             feeds.filter(|attached| !attached.window.is_empty()).for_each(|attached| _ = attached.unload());
         }
     }

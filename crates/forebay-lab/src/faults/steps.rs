@@ -229,7 +229,12 @@ impl World {
         let old = std::mem::replace(&mut self.settings, self.plan.settings(&mut self.random));
         self.allowed_losses.extend(&self.settings, self.plan.retention);
         let must_resort = self.dispatcher.configure(self.now, self.told_settings(), self.plan.mode);
-        for id in (0..self.topics.len()).filter(|_| must_resort) {
+        if must_resort {
+            self.deliveries.retain(|delivery| delivery.lease_ends.is_none());
+        }
+        // As a routed feed is, when its `match` changes.
+        let reattaches = must_resort && one_in(&mut self.random, 4);
+        for id in (0..self.topics.len()).filter(|_| reattaches) {
             self.detach(id)?;
             self.attach(id);
         }

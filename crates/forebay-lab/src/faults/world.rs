@@ -183,11 +183,13 @@ impl World {
                 return Err(format!("order: events {} and {} are in flight together", other.event.id, sent.event.id));
             }
             let (event, model) = (&sent.event, &mut self.topics[feed_of(sent)].model);
+            let is_rejected = self.settings.filter.is_some() && event.attributes.contains_key("noise");
+            let is_redriven = model.redriven.contains(&seq_of(event));
+            ensure!(is_redriven || !is_rejected, "event {} was handed out, though the filter rejects it", event.id);
             let due = event.deliver_at.unwrap_or(event.published_at);
             let by_age = self.settings.max_backlog_age.map(|age| due + age);
             let deadline =
                 self.plan.retention.map(|retention| event.published_at + retention).into_iter().chain(by_age).min();
-            let is_redriven = model.redriven.contains(&seq_of(event));
             // Half of a rejected batch counts as still in flight.
             let may_be_late = is_redriven || may_batch;
             ensure!(is_redriven || due <= now, "event {} was handed out before it was due", event.id);

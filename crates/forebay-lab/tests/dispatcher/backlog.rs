@@ -103,8 +103,7 @@ fn what_was_read_under_the_old_filter_is_not_handed_out_under_the_new() {
     assert_eq!(rig.dispatcher.ready(), 2);
     let filtering = Rig::new(Mode::Push, json!({"filter": "data == 1"}));
     assert!(rig.dispatcher.configure(rig.now, filtering.dispatcher.settings().clone(), Mode::Push));
-    assert!(rig.push().is_empty());
-    rig.restart();
+    assert!(rig.dispatcher.poll_push(rig.now).is_empty());
     assert_eq!(rig.serve(|_| Outcome::ACK), [[2]]);
 }
 

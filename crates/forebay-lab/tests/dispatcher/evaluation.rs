@@ -7,7 +7,7 @@ use forebay_core::filter::Filter;
 use forebay_core::settings::Mode;
 use serde_json::json;
 
-use crate::rig::Rig;
+use crate::rig::{Rig, ids, rejected};
 
 /// Publishes six events of two orders, and answers the read with the first `count` evaluated.
 fn read_six(count: usize, meanwhile: impl FnOnce(&mut Rig)) -> Rig {
@@ -44,7 +44,41 @@ fn results_from_before_the_filter_changed_are_not_used() {
         settings.filter = Filter::compile("data.n == 3").ok();
         assert!(rig.dispatcher.configure(rig.now, settings, Mode::Handler));
     });
-    rig.feed.exchange(&rig.log, rig.dispatcher.detach(rig.now, 0));
-    rig.restart();
     assert_eq!(rig.serve(|_| Outcome::ACK), [[3]]);
+}
+
+fn set_filter(rig: &mut Rig, filter: &str) {
+    let mut settings = rig.dispatcher.settings().clone();
+    settings.filter = Filter::compile(filter).ok();
+    assert!(rig.dispatcher.configure(rig.now, settings, rig.dispatcher.mode()));
+}
+
+#[test]
+fn a_filter_that_changes_during_every_push_repeats_nothing_and_keeps_the_order() {
+    let mut rig = Rig::new(Mode::Push, json!({}));
+    rig.publish_keyed("k", 5);
+    for id in 1..=5 {
+        let push = rig.push();
+        assert_eq!(ids(&push), [id]);
+        set_filter(&mut rig, &format!("key != '{id}'"));
+        assert!(rig.push().is_empty());
+        rig.answer(&push, &Outcome::ACK);
+    }
+    assert_eq!((rig.ledger().acked, rig.ledger().backlog()), (5, 0));
+}
+
+#[test]
+fn a_new_filter_judges_leased_events_and_the_halves_of_a_rejected_batch() {
+    let mut pulled = Rig::new(Mode::Pull, json!({}));
+    pulled.publish(["1", "2"].map(NewEvent::new));
+    assert_eq!(ids(&pulled.pull(10)), [1, 2]);
+    set_filter(&mut pulled, "data == 2");
+    assert_eq!(ids(&pulled.pull(10)), [2]);
+
+    let mut pushed = Rig::new(Mode::Push, json!({"push_batch": 2, "target": "http://localhost/"}));
+    pushed.publish(["1", "2"].map(NewEvent::new));
+    let batch = pushed.push();
+    set_filter(&mut pushed, "data == 2");
+    pushed.answer(&batch, &rejected());
+    assert_eq!((ids(&batch), pushed.serve(|_| Outcome::ACK)), (vec![1, 2], vec![vec![2]]));
 }

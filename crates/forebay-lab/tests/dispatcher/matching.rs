@@ -46,7 +46,6 @@ fn a_new_match_judges_what_is_waiting() {
     settings.matching = Match::from_value(&json!({"type": "a"})).ok();
     assert!(rig.dispatcher.configure(rig.now, settings, Mode::Handler));
     rig.dispatcher.resume(rig.now);
-    rig.restart();
     assert_eq!((rig.serve(|_| Outcome::ACK), rig.ledger().filtered), (vec![vec![2]], 1));
 }
 

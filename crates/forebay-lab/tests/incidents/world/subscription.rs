@@ -79,9 +79,7 @@ impl Subscription {
         if *self.resolved == resolved {
             return;
         }
-        if self.dispatcher.configure(now, resolved.settings.clone(), mode_of(&resolved.settings)) {
-            (0..self.places.len()).for_each(|id| self.detach(now, id));
-        }
+        self.dispatcher.configure(now, resolved.settings.clone(), mode_of(&resolved.settings));
         self.resolved = resolved.into();
     }
 

@@ -15,7 +15,7 @@ use crate::compute::{self, Effort, Subject};
 /// A feed can do nothing else meanwhile, so reads are sized to take about this long to evaluate.
 const READ_TIME: Duration = Duration::from_secs(1);
 const FIRST_READ_EVENTS: usize = 256;
-/// How long a feed that must be detached still waits for the results.
+/// How long an evaluation may go on once it is cancelled.
 const PATIENCE: Duration = Duration::from_millis(250);
 
 /// How many events one read may bring, by how long the last ones took.
@@ -35,7 +35,7 @@ impl ReadLimit {
 }
 
 pub(super) struct Evaluated {
-    /// Empty if the feed must be detached and they took too long.
+    /// Empty if it was cancelled and took too long.
     pub evaluations: Vec<Evaluation>,
     pub next_limit: ReadLimit,
 }
@@ -44,7 +44,7 @@ pub(super) fn evaluate(
     subscription: &str,
     evaluator: Evaluator,
     response: &Response,
-    detaching: CancellationToken,
+    cancellation: CancellationToken,
 ) -> impl Future<Output = Evaluated> + use<> {
     let (subject, events) =
         (Subject::new("subscription", subscription), Evaluator::events(response).cloned().collect());
@@ -60,9 +60,11 @@ pub(super) fn evaluate(
         let evaluations = tokio::select! {
             biased;
             evaluations = compute::map(subject, events, each) => evaluations,
-            () = detaching.cancelled().then(|()| tokio::time::sleep(PATIENCE)) => Vec::new(),
+            () = cancellation.cancelled().then(|()| tokio::time::sleep(PATIENCE)) => Vec::new(),
         };
         let events = evaluations.len() as u128 * READ_TIME.as_nanos() / began.elapsed().as_nanos().max(1);
-        Evaluated { evaluations, next_limit: ReadLimit(events.clamp(1, u32::MAX.into()) as usize) }
+        // The next may be by another filter, of which this one's speed says nothing.
+        let most = if cancellation.is_cancelled() { FIRST_READ_EVENTS as u128 } else { u32::MAX.into() };
+        Evaluated { evaluations, next_limit: ReadLimit(events.clamp(1, most) as usize) }
     }
 }

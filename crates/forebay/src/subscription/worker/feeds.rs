@@ -60,14 +60,21 @@ pub(super) struct Feeds {
 
 struct FeedIo {
     topic: Arc<Topic>,
-    /// Cancelled once this attachment must end.
-    detaching: CancellationToken,
+    /// Cancelled once this attachment must end, or the settings have changed.
+    evaluating: CancellationToken,
     /// Read at the start of each turn.
     extent: Option<watch::Receiver<Extent>>,
     /// Wakes the worker. It is here unless a job is waiting on it.
     watcher: Option<watch::Receiver<Extent>>,
     attachment_number: u64,
     read_limit: ReadLimit,
+}
+
+impl FeedIo {
+    fn restart_evaluation(&mut self) {
+        std::mem::take(&mut self.evaluating).cancel();
+        self.read_limit = ReadLimit::default();
+    }
 }
 
 impl Feeds {
@@ -78,6 +85,10 @@ impl Feeds {
     pub fn cancel_jobs(&mut self) {
         self.jobs.clear();
         self.actions.clear();
+    }
+
+    pub fn restart_evaluation(&mut self) {
+        self.all.iter_mut().for_each(FeedIo::restart_evaluation);
     }
 
     /// Why a change was not written.
@@ -101,7 +112,7 @@ impl Worker {
                 }
                 None => self.feeds.all.push(FeedIo {
                     topic: topic.clone(),
-                    detaching: CancellationToken::new(),
+                    evaluating: CancellationToken::new(),
                     extent: None,
                     watcher: None,
                     attachment_number: 0,
@@ -145,7 +156,7 @@ impl Worker {
         self.start_forwarding();
         for (id, feed) in self.feeds.all.iter_mut().enumerate() {
             if self.attachments.must_detach(id) {
-                feed.detaching.cancel();
+                feed.evaluating.cancel();
             }
             // What other programs do to a topic, such as trimming it, is also announced through its extent.
             let listens = |_: &mut _| feed.topic.kind.has_other_clients() || self.dispatcher.awaits_events(now, id);
@@ -165,8 +176,7 @@ impl Worker {
         let completed = move |completion| JobResult::Completed(id, completion, None);
         let job = match action {
             Action::Attach { sealed, lease } => {
-                self.feeds.all[id].detaching = CancellationToken::new();
-                self.feeds.all[id].read_limit = ReadLimit::default();
+                self.feeds.all[id].restart_evaluation();
                 let topic = self.feeds.all[id].topic.clone();
                 let route =
                     self.config.membership(&topic.name).map(|it| (it.clone(), self.dispatcher.mode() == Mode::Pull));
@@ -241,7 +251,7 @@ impl Worker {
         let Some(evaluator) = self.attachments.begin_evaluation(&self.dispatcher, id, &response) else {
             return self.complete(now, id, Completion::Exchange(Ok((feed, response))), None);
         };
-        let evaluating = evaluate(&self.config.name, evaluator, &response, self.feeds.all[id].detaching.clone());
+        let evaluating = evaluate(&self.config.name, evaluator, &response, self.feeds.all[id].evaluating.clone());
         self.feeds
             .jobs
             .push(evaluating.map(move |evaluated| JobResult::Evaluated(id, feed, response, evaluated)).boxed());

@@ -281,7 +281,12 @@ impl Worker {
         self.consumers.configure(&before, &config, &self.services.connections);
         let must_resort = self.dispatcher.configure(now, config.settings().clone(), self.consumers.mode());
         self.dispatcher.set_orphaned(config.definition.is_orphan());
-        self.follow_topics(must_resort || before.is_routed != config.is_routed);
+        if must_resort {
+            self.feeds.restart_evaluation();
+        }
+        // A routed feed reads only what its own `match` has chosen.
+        let has_new_route = config.is_routed && before.settings().matching != config.settings().matching;
+        self.follow_topics(has_new_route || before.is_routed != config.is_routed);
     }
 
     /// Starts what the machines want.
