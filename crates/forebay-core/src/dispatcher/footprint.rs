@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use super::attached_feed::AttachedFeed;
+use super::lanes::SLEEPING_LANE_BYTES;
 use super::{Dispatcher, attached_feeds};
 use crate::event::Event;
 use crate::memory::Allowance;
@@ -129,7 +130,9 @@ impl Dispatcher {
 
     fn is_far_over(&self) -> bool {
         let Allowance { bytes, may_exceed, .. } = self.footprint.allowance;
-        !may_exceed && self.window_bytes() / 2 > bytes
+        // Each feed may read one event that waits for its retry. Were that unloaded, it would be read again at once.
+        let least = self.total(|attached| attached.lanes.state_bytes().min(SLEEPING_LANE_BYTES));
+        !may_exceed && (self.window_bytes() - least) / 2 > bytes
     }
 
     /// Whether another delivery may start.

@@ -18,6 +18,7 @@ pub(super) const LANES_MAX: usize = 100_000;
 /// The memory that a lane takes, and what more it takes while it waits for a retry.
 const LANE_BYTES: u64 = 256;
 const SLEEPER_BYTES: u64 = 384;
+pub(super) const SLEEPING_LANE_BYTES: u64 = LANE_BYTES + SLEEPER_BYTES;
 
 #[derive(Default)]
 pub(super) struct LaneState {

@@ -165,6 +165,9 @@ impl World {
         }
         while let Some((id, request)) = self.dispatcher.poll_request(self.now) {
             ensure!(matches!(self.topics[id].request_state, RequestState::Idle), "feed {id} has two requests at once");
+            if self.verbose {
+                println!("  feed {id}: {} changes, {:?}", request.changes.len(), request.reads);
+            }
             self.topics[id].request_state = RequestState::Sent(Box::new(request));
         }
         while self.dispatcher.poll_located().is_some() {}
