@@ -15,8 +15,9 @@ use rdkafka::{ClientConfig, ClientContext};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use super::client::{DropInBackground, describe_error};
+use super::client::describe_error;
 use super::internal_topics::OWNERS_TOPIC;
+use super::login::Client;
 use super::options::Options;
 use super::writer::{Writer, Writers};
 use crate::{Error, Result};
@@ -48,7 +49,7 @@ impl LastError {
     }
 }
 
-pub(super) type QueryClient = DropInBackground<BaseConsumer<LastError>>;
+pub(super) type QueryClient = Client<BaseConsumer<LastError>>;
 
 /// What is wrong with one of Forebay's own topics.
 #[derive(Default)]
@@ -64,7 +65,7 @@ pub(super) struct Cluster {
     pub query_client: QueryClient,
     /// To this one, a partition does not end at an open transaction.
     pub uncommitted_client: QueryClient,
-    pub admin: DropInBackground<AdminClient<DefaultClientContext>>,
+    pub admin: Client<AdminClient<DefaultClientContext>>,
     pub events: Writers,
     /// For Forebay's own records, which must not queue behind a flood of events.
     pub records: Writer,
@@ -77,14 +78,16 @@ pub(super) struct Cluster {
 impl Cluster {
     pub fn connect(options: Options) -> Result<Arc<Self>> {
         let refuse = |error| options.refusal(error);
-        let query_client = |config: &ClientConfig| config.create_with_context(LastError::default()).map_err(refuse);
-        let uncommitted = query_client(options.plain().set("isolation.level", "read_uncommitted"))?;
+        let login = &options.login;
+        let query_client = |config| login.client(config, |config| config.create_with_context(LastError::default()));
+        let mut uncommitted = options.plain();
+        uncommitted.set("isolation.level", "read_uncommitted");
         let cluster = Arc::new(Self {
-            query_client: DropInBackground::new(query_client(&options.plain())?),
-            uncommitted_client: DropInBackground::new(uncommitted),
-            admin: DropInBackground::new(options.admin().create().map_err(refuse)?),
-            events: Writers::new(options.producer()).map_err(refuse)?,
-            records: Writer::new(options.producer()).map_err(refuse)?,
+            query_client: query_client(options.plain()).map_err(refuse)?,
+            uncommitted_client: query_client(uncommitted).map_err(refuse)?,
+            admin: login.client(options.admin(), ClientConfig::create).map_err(refuse)?,
+            events: Writers::new(login.clone(), options.producer()).map_err(refuse)?,
+            records: Writer::new(login.clone(), options.producer()).map_err(refuse)?,
             scans: Arc::new(Semaphore::new(SCANS_MAX)),
             closed: CancellationToken::new(),
             own_topics: Mutex::default(),

@@ -10,9 +10,10 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 
 use super::assignment::{assign, unassign};
-use super::client::{DropInBackground, REQUEST_TIMEOUT, describe_error};
+use super::client::{REQUEST_TIMEOUT, describe_error};
 use super::cluster::{Cluster, LastError};
 use super::internal_topics::READER_GROUP;
+use super::login::Client;
 
 /// How long a fetch may stay silent while halving. The result is then checked with more patience.
 const QUICK_TIMEOUT: Duration = Duration::from_secs(1);
@@ -39,7 +40,7 @@ enum Fetched {
 }
 
 struct Search<'a> {
-    consumer: DropInBackground<BaseConsumer<LastError>>,
+    consumer: Client<BaseConsumer<LastError>>,
     topic: &'a str,
 }
 
@@ -51,8 +52,9 @@ impl Cluster {
         topic: &str,
         positions: impl IntoIterator<Item = (i32, i64)>,
     ) -> KafkaResult<Vec<(i32, KafkaResult<Damage>)>> {
-        let consumer = self.options.consumer(READER_GROUP, "earliest").create_with_context(LastError::default())?;
-        let search = Search { consumer: DropInBackground::new(consumer), topic };
+        let config = self.options.consumer(READER_GROUP, "earliest");
+        let consumer = self.options.login.client(config, |config| config.create_with_context(LastError::default()))?;
+        let search = Search { consumer, topic };
         let found = positions.into_iter().filter_map(|(partition, offset)| {
             let damage = search.damage_from(partition, offset).transpose()?;
             match &damage {

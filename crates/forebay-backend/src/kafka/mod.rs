@@ -19,6 +19,7 @@ mod feed;
 mod ffi;
 mod internal_topics;
 mod log;
+mod login;
 mod options;
 mod owners;
 mod publish;
@@ -34,6 +35,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use forebay_core::diagnosis::Hazard;
+use forebay_core::settings::Secret;
 
 use self::cluster::Cluster;
 use self::options::Options;
@@ -73,6 +75,10 @@ impl Backend for Kafka {
 
     fn coordinator(&self) -> Option<&dyn Coordinator> {
         Some(&self.coordinator)
+    }
+
+    fn set_password(&self, password: &Secret) {
+        self.cluster.options.login.set_password(password);
     }
 
     async fn close(&self) {

@@ -1,12 +1,14 @@
 //! A `[backends.NAME]` table as librdkafka's configuration.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use forebay_core::settings::{BackendSettings, Secret};
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::KafkaError;
 
+use super::login::Login;
 use crate::{Error, Result};
 
 /// What the guarantees rest on, under each of librdkafka's names for it.
@@ -35,6 +37,7 @@ pub(super) const RECORD_BYTES_MAX: usize = 96 * 1024 * 1024;
 
 pub(super) struct Options {
     pub servers: String,
+    pub login: Arc<Login>,
     given: BTreeMap<String, Secret>,
 }
 
@@ -49,7 +52,8 @@ impl Options {
             let fix = r#"set security.protocol to "sasl_ssl" or "sasl_plaintext""#;
             return Err(Error::Invalid(format!("the Kafka option {key} would be ignored: {fix}")));
         }
-        Ok(Self { servers: servers(settings.url.expose())?, given })
+        let login = Login::new(given.get("sasl.username").map_or("", Secret::expose));
+        Ok(Self { servers: servers(settings.url.expose())?, login, given })
     }
 
     /// For any kind of client. The user's options beat `tuning`.
@@ -141,8 +145,10 @@ impl Options {
 
     pub fn redact(&self, text: String) -> String {
         let is_secret = |key: &str| ["password", "secret", "pem", "config"].iter().any(|word| key.contains(word));
-        let secrets = self.given.iter().filter(|(key, value)| is_secret(key) && !value.expose().is_empty());
-        secrets.fold(text, |text, (_, secret)| text.replace(secret.expose(), "***"))
+        let given = self.given.iter().filter(|(key, _)| is_secret(key)).map(|(_, value)| value);
+        let new_password = self.login.new_password();
+        let secrets = new_password.iter().chain(given).filter(|secret| !secret.expose().is_empty());
+        secrets.fold(text, |text, secret| text.replace(secret.expose(), "***"))
     }
 }
 

@@ -12,10 +12,11 @@ use rdkafka::{Message, Offset};
 
 use super::admin::partition_list;
 use super::assignment::{assign, unassign};
-use super::client::{DropInBackground, PlainConsumer, REQUEST_TIMEOUT, SilentContext, describe_error, is_denial};
+use super::client::{PlainConsumer, REQUEST_TIMEOUT, SilentContext, describe_error, is_denial};
 use super::cluster::Cluster;
 use super::damage::is_damage;
 use super::internal_topics::READER_GROUP;
+use super::login::Client;
 use crate::Result;
 
 impl Cluster {
@@ -24,9 +25,10 @@ impl Cluster {
         &self,
         topic: &str,
         from: impl IntoIterator<Item = (i32, i64)>,
-    ) -> KafkaResult<DropInBackground<PlainConsumer>> {
-        let consumer: DropInBackground<PlainConsumer> =
-            DropInBackground::new(self.options.consumer(READER_GROUP, "earliest").create_with_context(SilentContext)?);
+    ) -> KafkaResult<Client<PlainConsumer>> {
+        let config = self.options.consumer(READER_GROUP, "earliest");
+        let consumer: Client<PlainConsumer> =
+            self.options.login.client(config, |config| config.create_with_context(SilentContext))?;
         assign(&consumer, topic, from)?;
         Ok(consumer)
     }

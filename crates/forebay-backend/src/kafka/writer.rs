@@ -16,7 +16,8 @@ use rdkafka::producer::future_producer::{Delivery, OwnedDeliveryResult};
 use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord, Producer, PurgeConfig};
 use tokio::time::{Instant, timeout_at};
 
-use super::client::{DropInBackground, REQUEST_TIMEOUT, SilentContext, is_denial};
+use super::client::{REQUEST_TIMEOUT, SilentContext, is_denial};
+use super::login::{Client, Login};
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(8);
 
@@ -42,6 +43,7 @@ type Reports = Vec<KafkaResult<Delivery>>;
 
 /// A producer has one limit for all its batches, so topics that take only small ones need writers of their own.
 pub(super) struct Writers {
+    login: Arc<Login>,
     config: ClientConfig,
     /// By `batch.size`: the configured one, and that divided by powers of four.
     by_size: Mutex<BTreeMap<usize, Arc<Writer>>>,
@@ -49,10 +51,10 @@ pub(super) struct Writers {
 }
 
 impl Writers {
-    pub fn new(config: ClientConfig) -> KafkaResult<Self> {
+    pub fn new(login: Arc<Login>, config: ClientConfig) -> KafkaResult<Self> {
         let batch_bytes = config.get("batch.size").and_then(|bytes| bytes.parse().ok()).unwrap_or(1);
-        let by_size = Mutex::new([(batch_bytes, Arc::new(Writer::new(config.clone())?))].into());
-        Ok(Self { config, by_size, batch_bytes })
+        let by_size = Mutex::new([(batch_bytes, Arc::new(Writer::new(login.clone(), config.clone())?))].into());
+        Ok(Self { login, config, by_size, batch_bytes })
     }
 
     /// Of the largest batches.
@@ -68,7 +70,7 @@ impl Writers {
             Entry::Vacant(slot) => {
                 let mut config = self.config.clone();
                 config.set("batch.size", size.to_string());
-                slot.insert(Arc::new(Writer::new(config)?)).clone()
+                slot.insert(Arc::new(Writer::new(self.login.clone(), config)?)).clone()
             }
         })
     }
@@ -86,6 +88,7 @@ impl Writers {
 }
 
 pub(super) struct Writer {
+    login: Arc<Login>,
     config: ClientConfig,
     session: Mutex<Arc<Session>>,
 }
@@ -93,16 +96,16 @@ pub(super) struct Writer {
 /// One idempotent producer. When librdkafka times a record out, it sends the other pending ones again under a new
 /// epoch, and Kafka stores those twice. So a write that runs out of time ends the session, with all that is pending.
 struct Session {
-    producer: DropInBackground<FutureProducer<SilentContext>>,
+    producer: Client<FutureProducer<SilentContext>>,
     has_ended: AtomicBool,
     /// The topics that we were denied, and that are about to be asked for again.
     denied: Mutex<HashSet<String>>,
 }
 
 impl Session {
-    fn new(config: &ClientConfig) -> KafkaResult<Arc<Self>> {
+    fn new(login: &Login, config: &ClientConfig) -> KafkaResult<Arc<Self>> {
         Ok(Arc::new(Self {
-            producer: DropInBackground::new(config.create_with_context(SilentContext)?),
+            producer: login.client(config.clone(), |config| config.create_with_context(SilentContext))?,
             has_ended: false.into(),
             denied: Mutex::default(),
         }))
@@ -134,8 +137,8 @@ impl Session {
 }
 
 impl Writer {
-    pub fn new(config: ClientConfig) -> KafkaResult<Self> {
-        Ok(Self { session: Mutex::new(Session::new(&config)?), config })
+    pub fn new(login: Arc<Login>, config: ClientConfig) -> KafkaResult<Self> {
+        Ok(Self { session: Mutex::new(Session::new(&login, &config)?), login, config })
     }
 
     fn session(&self) -> KafkaResult<Arc<Session>> {
@@ -144,7 +147,7 @@ impl Writer {
         let fault = session.producer.client().fatal_error();
         fault.iter().for_each(|(_, why)| tracing::warn!("replacing the Kafka producer: {why}"));
         if fault.is_some() || session.has_ended.load(Ordering::Acquire) {
-            *session = Session::new(&self.config)?;
+            *session = Session::new(&self.login, &self.config)?;
         }
         Ok(session.clone())
     }

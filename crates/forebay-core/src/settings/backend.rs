@@ -79,7 +79,12 @@ impl BackendSettings {
                 let ((_, old_rest), (password, new_rest)) = (self.split_password()?, new.split_password()?);
                 (password?, old_rest == new_rest)
             }
-            BackendKind::Embedded | BackendKind::Kafka => return None,
+            BackendKind::Kafka => {
+                let (mut old, password) = (self.clone(), new.options.get("sasl.password")?);
+                *old.options.get_mut("sasl.password")? = password.clone();
+                (password.clone(), old == *new)
+            }
+            BackendKind::Embedded => return None,
         };
         (is_same_place && self.kind == new.kind).then_some(password)
     }

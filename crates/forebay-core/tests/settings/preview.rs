@@ -87,4 +87,13 @@ fn a_back_end_takes_a_new_password_only_if_nothing_else_changes() {
     }
     assert_eq!(password("redis://:old@a", json!({"url": "redis://a", "password": "new"})).as_deref(), Some("new"));
     assert_eq!(password("redis://:old@a", json!({"url": "amqp://:new@a"})), None);
+
+    let kafka = |host: &str, username: &str, password: Option<&str>| {
+        let keys = json!({"url": format!("kafka://{host}"), "sasl.username": username, "sasl.password": password});
+        BackendSettings::from_table("b", &table(keys)).unwrap()
+    };
+    let changed = |new| kafka("a", "u", Some("old")).new_password(&new).map(|secret| secret.expose().to_owned());
+    assert_eq!(changed(kafka("a", "u", Some("new"))).as_deref(), Some("new"));
+    let others = [kafka("b", "u", Some("new")), kafka("a", "v", Some("new")), kafka("a", "u", None)];
+    assert_eq!(others.map(changed), [None, None, None]);
 }

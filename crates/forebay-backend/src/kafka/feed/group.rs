@@ -13,10 +13,11 @@ use tokio::sync::Notify;
 use super::FeedNames;
 use crate::Result;
 use crate::kafka::admin::{offsets_in, partition_list};
-use crate::kafka::client::{DropInBackground, PlainConsumer, REQUEST_TIMEOUT, SilentContext, is_denial, with_retries};
+use crate::kafka::client::{PlainConsumer, REQUEST_TIMEOUT, SilentContext, is_denial, with_retries};
 use crate::kafka::cluster::Cluster;
 use crate::kafka::ffi;
 use crate::kafka::log::TopicInfo;
+use crate::kafka::login::Client;
 
 /// A consumer that commits as the group, and never joins it.
 #[derive(Clone)]
@@ -24,7 +25,7 @@ pub(super) struct Group {
     cluster: Arc<Cluster>,
     name: String,
     topic: String,
-    pub consumer: Arc<DropInBackground<PlainConsumer>>,
+    pub consumer: Client<PlainConsumer>,
     /// Notified when the consumer's queue stops being empty.
     pub arrivals: Arc<Notify>,
 }
@@ -34,10 +35,11 @@ impl Group {
         let (group, arrivals) = (names.group.clone(), Arc::new(Notify::new()));
         let notify = arrivals.clone();
         let consumer = cluster.call("start a consumer", move |cluster| {
-            let mut consumer: PlainConsumer =
-                cluster.options.consumer(&group, "error").create_with_context(SilentContext)?;
-            consumer.set_nonempty_callback(move || notify.notify_one());
-            Ok(Arc::new(DropInBackground::new(consumer)))
+            cluster.options.login.client(cluster.options.consumer(&group, "error"), |config| {
+                let mut consumer: PlainConsumer = config.create_with_context(SilentContext)?;
+                consumer.set_nonempty_callback(move || notify.notify_one());
+                Ok(consumer)
+            })
         });
         let FeedNames { group: name, topic } = names.clone();
         Ok(Self { consumer: consumer.await?, cluster: cluster.clone(), name, topic, arrivals })

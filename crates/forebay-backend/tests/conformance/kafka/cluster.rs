@@ -49,6 +49,17 @@ async fn sasl_logs_in_and_a_wrong_password_is_named_but_not_shown() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_new_password_reaches_the_clients_that_run_and_those_made_later() {
+    let rig = Rig::new(&KAFKA).await;
+    let options = [("security.protocol", "sasl_plaintext"), ("sasl.username", "forebay"), ("sasl.password", "hunter2")];
+    let backend = rig.connect(&variable("KAFKA_SASL_URL"), &options);
+    problem_naming(&*backend, "Invalid username or password").await;
+    // The producers, the admin client and the consumers that ask questions run by now. Those that read come later.
+    backend.set_password(&Secret::new("forebay-secret"));
+    round_trip(&rig, &*backend).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn tls_works_and_an_untrusted_certificate_is_named() {
     let (rig, url, tls) = (Rig::new(&KAFKA).await, variable("KAFKA_TLS_URL"), ("security.protocol", "ssl"));
     round_trip(&rig, &*rig.connect(&url, &[tls, ("ssl.ca.location", &variable("KAFKA_TLS_CA"))])).await;
