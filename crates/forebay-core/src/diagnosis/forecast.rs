@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::evidence::SubscriptionEvidence;
-use super::trends::{FeedTrend, age, due};
+use super::feed_trend::{FeedTrend, age, due};
 use crate::feed::BrokerLimit;
 use crate::retry::{DeadLetterPolicy, RetryPolicy};
 use crate::settings::Overflow;

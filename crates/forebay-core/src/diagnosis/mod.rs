@@ -14,6 +14,7 @@ mod evidence;
 mod explanation;
 mod failing;
 mod failure_trend;
+mod feed_trend;
 mod forecast;
 mod groups;
 mod inherited;
