@@ -4,7 +4,6 @@
 //! them; else `text` when they are UTF-8; else `base64`. A parser drops white space, so a consumer that needs the exact
 //! bytes of a JSON body asks for `base64`.
 
-use std::cell::RefCell;
 use std::fmt::Display;
 use std::io::Write;
 
@@ -32,14 +31,13 @@ pub struct WireOptions {
 pub fn write_deliveries(out: &mut Vec<u8>, deliveries: &[Delivery], options: WireOptions) {
     out.reserve(deliveries.iter().map(|delivery| delivery.event.body.len() + FIELDS_BYTES).sum());
     out.extend_from_slice(b"{\"events\":");
-    let last_time = RefCell::new((None, String::new()));
+    let (mut time, mut text) = (None, String::new());
     write_objects(out, deliveries, |out, delivery| {
         // The events of one commit share their time, which is the slowest field to write.
-        let (time, text) = &mut *last_time.borrow_mut();
         if time.replace(delivery.event.published_at) != Some(delivery.event.published_at) {
-            *text = delivery.event.published_at.to_string();
+            text = delivery.event.published_at.to_string();
         }
-        write_fields_with_time(out, &delivery.event, &delivery.topic, text, options.base64);
+        write_fields_with_time(out, &delivery.event, &delivery.topic, &text, options.base64);
         write_field(out, "attempt", &delivery.attempt);
         if options.receipts {
             write_plain_field(out, "receipt", delivery.receipt);
@@ -49,7 +47,7 @@ pub fn write_deliveries(out: &mut Vec<u8>, deliveries: &[Delivery], options: Wir
 }
 
 /// Appends an array with one object for each item, whose fields `write_fields` writes.
-pub fn write_objects<T>(out: &mut Vec<u8>, items: &[T], write_fields: impl Fn(&mut Vec<u8>, &T)) {
+pub fn write_objects<T>(out: &mut Vec<u8>, items: &[T], mut write_fields: impl FnMut(&mut Vec<u8>, &T)) {
     out.push(b'[');
     for (index, item) in items.iter().enumerate() {
         out.extend_from_slice(if index == 0 { b"{" } else { b",{" });
