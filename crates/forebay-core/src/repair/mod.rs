@@ -136,6 +136,26 @@ impl Repair {
     }
 }
 
+/// What to do with a step that is ready to be taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StepVerdict {
+    /// With the index of the stored part, which the step replaces.
+    Take(usize),
+    Stopped,
+    /// A step that seemed to fail was stored after all. The repair must go on from what is stored.
+    GotFurther,
+}
+
+/// Judges a step that was made from the part `before`, by the parts that its feed has `stored`.
+pub fn judge_step(stored: &[Repair], before: &Repair) -> StepVerdict {
+    let Some(index) = stored.iter().position(|part| part.status.id == before.status.id) else {
+        return StepVerdict::Stopped;
+    };
+    // The count alone cannot tell, since it stops at `selected` and a replay may go on past that.
+    let is_unmoved = stored[index].status.done == before.status.done && stored[index].remaining == before.remaining;
+    if is_unmoved { StepVerdict::Take(index) } else { StepVerdict::GotFurther }
+}
+
 /// Adds up the parts of each repair. The oldest comes first.
 pub fn statuses<'a>(parts: impl IntoIterator<Item = &'a Repair>) -> Vec<RepairStatus> {
     let mut all: Vec<RepairStatus> = Vec::new();
@@ -175,6 +195,35 @@ mod tests {
         assert_eq!((inexact.status.done, inexact.allowance()), (5, u64::MAX));
         inexact.advance(0, Remaining::Events(RemainingEvents::default()));
         assert_eq!(inexact.remaining, Remaining::Nothing);
+    }
+
+    #[test]
+    fn a_step_is_taken_only_from_where_the_stored_part_stands() {
+        let letters = |after| Remaining::Letters { after: Some(LetterKey(after, 0)), through: LetterKey(9, 0) };
+        for (start, next) in [(letters(1), letters(3)), (reading(0), reading(0)), (letters(7), Remaining::Nothing)] {
+            let before = part("a", 5, start);
+            let mut stored = [part("b", 5, reading(0)), before.clone()];
+            assert_eq!(judge_step(&stored, &before), StepVerdict::Take(1));
+
+            stored[1].advance(2, next);
+            assert_eq!(judge_step(&stored, &before), StepVerdict::GotFurther);
+            assert_eq!(judge_step(&stored, &stored[1]), StepVerdict::Take(1));
+            assert_eq!(judge_step(&stored[..1], &before), StepVerdict::Stopped);
+        }
+    }
+
+    #[test]
+    fn a_replay_that_is_past_its_count_takes_no_step_twice() {
+        let at = |cursor: &str| {
+            let excluded = vec![EventId::default(); EXCLUDED_MAX];
+            Remaining::Events(RemainingEvents { queued: Vec::new(), after: Some(cursor.into()), excluded })
+        };
+        let mut before = part("a", 5, at("0"));
+        before.advance(5, at("5"));
+        let mut stored = before.clone();
+        stored.advance(2, at("7"));
+        assert_eq!(stored.status.done, before.status.done);
+        assert_eq!(judge_step(&[stored], &before), StepVerdict::GotFurther);
     }
 
     #[test]

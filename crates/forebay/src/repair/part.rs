@@ -92,10 +92,10 @@ impl Part {
 
     /// Returns up to `max` events to the backlog, stores how far it has got, and says how many it took.
     pub(super) async fn step(&mut self, max: u64) -> Result<u64> {
-        let done_before = self.repair.status.done;
+        let before = self.repair.clone();
         let (count, step) = self.next_step(max);
         let (subscription, topic) = self.queue.feed();
-        stored::advance(subscription, topic, step, done_before, self.repair.clone()).await.map(|()| count)
+        stored::advance(subscription, topic, step, before, self.repair.clone()).await.map(|()| count)
     }
 
     /// Takes every step without storing the repair. Returns how many events were still there to move.

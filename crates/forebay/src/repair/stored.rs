@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use forebay_backend::RepairStep;
-use forebay_core::repair::{self, Repair, RepairStatus};
+use forebay_core::repair::{self, Repair, RepairStatus, StepVerdict};
 use tokio::sync::mpsc;
 
 use crate::error::{Error, Result};
@@ -36,36 +36,31 @@ pub(super) async fn add(
 ) -> Result<()> {
     let add = move |parts: &mut Vec<Repair>| {
         parts.push(part);
-        Some(RepairStep::None)
+        Ok(Some(RepairStep::None))
     };
     // From within the change, so that it runs even if the caller has stopped waiting.
     let name = subscription.name.clone();
     change(subscription, topic, add, move || drop(wake.send(name))).await
 }
 
-/// Takes a step and stores the part as it stands after it, unless the repair has been stopped meanwhile.
+/// Takes a step and stores the part as it stands after it, unless the repair has been stopped meanwhile. It fails if
+/// the stored part is no longer as `before`, so that the runner loads it again.
 pub(super) async fn advance(
     subscription: &Subscription,
     topic: &Topic,
     step: RepairStep,
-    done_before: u64,
-    part: Repair,
+    before: Repair,
+    after: Repair,
 ) -> Result<()> {
-    let (id, done) = (part.status.id.clone(), part.status.done);
-    let replace = move |parts: &mut Vec<Repair>| {
-        let stored = parts.iter_mut().find(|stored| stored.status.id == part.status.id)?;
-        // A step that seemed to fail may have been stored after all, and must not be taken again.
-        (stored.status.done == done_before).then(|| {
-            *stored = part;
-            step
-        })
+    let replace = move |parts: &mut Vec<Repair>| match repair::judge_step(parts, &before) {
+        StepVerdict::Take(index) => {
+            parts[index] = after;
+            Ok(Some(step))
+        }
+        StepVerdict::Stopped => Ok(None),
+        StepVerdict::GotFurther => Err(Error::Conflict("the repair had got further than was known".into())),
     };
-    change(subscription, topic, replace, || ()).await?;
-    let stored = subscription.repairs().and_then(|list| list.of(&topic.name)).unwrap_or_default();
-    match stored.iter().any(|stored| stored.status.id == id && stored.status.done != done) {
-        true => Err(Error::Conflict("the repair had got further than was known".into())),
-        false => Ok(()),
-    }
+    change(subscription, topic, replace, || ()).await
 }
 
 /// Removes a repair from every feed, and gives it as it stood. What it has put in the backlog stays there.
@@ -74,8 +69,8 @@ pub(crate) async fn stop(subscription: &Subscription, id: &str) -> Result<Repair
     for (topic, _) in parts(subscription).iter().filter(|(_, parts)| parts.iter().any(|part| part.status.id == id)) {
         let (id, removed) = (id.to_owned(), removed.clone());
         let remove = move |parts: &mut Vec<Repair>| {
-            let index = parts.iter().position(|part| part.status.id == id)?;
-            removed.send(parts.remove(index)).ok().map(|()| RepairStep::None)
+            let Some(index) = parts.iter().position(|part| part.status.id == id) else { return Ok(None) };
+            Ok(removed.send(parts.remove(index)).ok().map(|()| RepairStep::None))
         };
         change(subscription, topic, remove, || ()).await?;
     }
@@ -85,26 +80,27 @@ pub(crate) async fn stop(subscription: &Subscription, id: &str) -> Result<Repair
     repair::statuses(&removed).pop().ok_or_else(unknown)
 }
 
-/// `edit` gives the step to take with its change, or `None` to leave all as it is.
+/// `edit` gives the step to take with its change, or else `None` or an error to leave all as it is.
 async fn change(
     subscription: &Subscription,
     topic: &Topic,
-    edit: impl FnOnce(&mut Vec<Repair>) -> Option<RepairStep> + Send + 'static,
+    edit: impl FnOnce(&mut Vec<Repair>) -> Result<Option<RepairStep>> + Send + 'static,
     then: impl FnOnce() + Send + 'static,
 ) -> Result<()> {
     let (list, name) = (subscription.repairs_to_change(), topic.name.clone());
     let changing = subscription.with_feed(topic, move |feed| {
         Box::pin(async move {
             let mut parts = feed.repairs().to_vec();
-            if let Some(step) = edit(&mut parts) {
+            let mut edited = edit(&mut parts);
+            if let Some(step) = edited.as_mut().ok().and_then(Option::take) {
                 feed.repair(step, Some(parts.into())).await?;
             }
             list.set(&name, feed.repairs());
             then();
-            Ok(())
+            Ok(edited.map(drop))
         })
     });
-    refresh(subscription, topic, changing.await).await
+    refresh(subscription, topic, changing.await.flatten()).await
 }
 
 /// Also after a failure, since that is how the worker learns that the feed must be attached afresh.
