@@ -205,6 +205,18 @@ impl ManagedConnection {
         }
     }
 
+    /// The broker stops reading a connection that has published to a queue which is gone or has no leader. Its
+    /// heartbeats go on, so nothing else would end it.
+    pub async fn close_if_unread(&self) {
+        let Some(open) = self.live().filter(|_| !self.is_blocked()) else { return };
+        let is_unanswered = tokio::time::timeout(CALL_TIMEOUT, open.channel()).await.is_err();
+        if is_unanswered && !open.connection.status().blocked() {
+            tracing::warn!("RabbitMQ has stopped reading a connection, so another takes its place");
+            self.current.lock().take_if(|current| Arc::ptr_eq(current, &open));
+            open.close().await;
+        }
+    }
+
     pub async fn close(&self) {
         self.closed.store(true, Ordering::Relaxed);
         let connection = self.current.lock().take();

@@ -136,10 +136,14 @@ pub async fn bind(
     call(channel.queue_bind(queue.clone(), exchange.clone(), key.into(), Default::default(), Default::default())).await
 }
 
-/// Removes the binding with [`FOREBAY_KEY`].
-pub async fn unbind(connection: &ConnectionPool, queue: &ShortString, exchange: &ShortString) -> AmqpResult<()> {
+pub async fn unbind(
+    connection: &ConnectionPool,
+    queue: &ShortString,
+    exchange: &ShortString,
+    key: &str,
+) -> AmqpResult<()> {
     let channel = connection.channel().await?;
-    let unbinding = channel.queue_unbind(queue.clone(), exchange.clone(), FOREBAY_KEY.into(), Default::default());
+    let unbinding = channel.queue_unbind(queue.clone(), exchange.clone(), key.into(), Default::default());
     unless_missing(call(unbinding).await).map(drop)
 }
 

@@ -91,6 +91,8 @@ impl RabbitMq {
             closed: CancellationToken::new(),
         });
         broker.spawn(broker.clone().watch());
+        let shared = broker.clone();
+        broker.spawn(async move { shared.publisher.connections.replace_unread().await });
         Ok(Arc::new(Self { coordinator: RabbitCoordinator::new(broker.clone()), broker }))
     }
 }

@@ -15,6 +15,7 @@ const CONNECTIONS_MAX: usize = 1000;
 /// A subscription's share of its connection: one channel for its lease, and the rest for its topics.
 const CHANNELS_PER_SUBSCRIPTION: usize = 4;
 const ALARM_TICK: Duration = Duration::from_millis(250);
+const PROBE_EVERY: Duration = Duration::from_secs(3);
 
 struct Member {
     connection: Arc<ManagedConnection>,
@@ -141,6 +142,15 @@ impl ConnectionPool {
     pub async fn blocked(&self) {
         while !self.is_blocked() {
             tokio::time::sleep(ALARM_TICK).await;
+        }
+    }
+
+    /// Keeps closing the connections that the broker has stopped reading, so that new ones are made.
+    pub async fn replace_unread(&self) {
+        loop {
+            tokio::time::sleep(PROBE_EVERY).await;
+            let all = Vec::from_iter(self.members.lock().all.iter().map(|member| member.connection.clone()));
+            join_all(all.iter().map(|connection| connection.close_if_unread())).await;
         }
     }
 

@@ -77,6 +77,11 @@ impl Unclaimed {
         bind.await
     }
 
+    /// Returns once the publishes that are under way have ended.
+    pub async fn await_publishes(&self) {
+        drop(self.order.write().await);
+    }
+
     pub fn forget_queue(&self, queue: &ShortString) {
         self.first_queue.lock().take_if(|first_queue| first_queue == queue);
     }

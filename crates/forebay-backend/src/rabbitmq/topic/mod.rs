@@ -54,6 +54,8 @@ pub struct RabbitTopic {
     unclaimed: Option<Unclaimed>,
     spec: Mutex<TopicSpec>,
     cache: Mutex<TopicCache>,
+    /// Held while the cache's queues are bound again, so that one that is being deleted is not among them.
+    rebinding: tokio::sync::Mutex<()>,
     activity: Arc<Activity>,
 }
 
@@ -81,6 +83,7 @@ impl RabbitTopic {
             address,
             spec: Mutex::new(spec),
             cache: Mutex::default(),
+            rebinding: tokio::sync::Mutex::default(),
             activity: Arc::default(),
         });
         topic.reconcile().await?;
@@ -153,6 +156,7 @@ impl RabbitTopic {
         self.cache.lock().missing = matches!(ensured, Err(Error::TopicMissing(_)));
         ensured?;
         let Some(unclaimed) = &self.unclaimed else { return Ok(()) };
+        let rebinding = self.rebinding.lock().await;
         let (queues, mut left_alone) = (self.cache.lock().queues.clone(), None);
         for (queue, is_foreign) in queues {
             let Some(key) = self.binding_key(is_foreign) else {
@@ -164,6 +168,7 @@ impl RabbitTopic {
                 other => other?,
             }
         }
+        drop(rebinding);
         let ready = unclaimed.reconcile(self.kind()).await?;
         self.cache.lock().ready = ready;
         if let Some(queue) = left_alone.filter(|_| ready > 0) {

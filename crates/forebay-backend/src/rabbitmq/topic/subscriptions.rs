@@ -6,7 +6,7 @@ use forebay_core::settings::Start;
 use lapin::types::ShortString;
 
 use super::{RabbitTopic, chosen_name};
-use crate::rabbitmq::connection::{AmqpError, call};
+use crate::rabbitmq::connection::{ACCESS_REFUSED, AmqpError, call};
 use crate::rabbitmq::facts::{QueueFacts, QueueType};
 use crate::rabbitmq::layout::{self, EVERY_KEY, FOREBAY_KEY, FeedQueues, Marker, QueueKind};
 use crate::rabbitmq::reader::ReaderOptions;
@@ -73,11 +73,16 @@ impl RabbitTopic {
         }
         if let Some(unclaimed) = &self.unclaimed {
             self.cache.lock().queues.remove(&queues.queue);
+            drop(self.rebinding.lock().await);
             unclaimed.forget_queue(&queues.queue);
             if !self.is_foreign_group(&spec, &queues.queue).await? {
                 // A quorum queue that is deleted with publishes on their way fails them, and can close or block their
                 // connection (rabbitmq-server issues 3627 and 15333).
-                layout::unbind(connection, &queues.queue, &self.address, EVERY_KEY).await?;
+                match layout::unbind(connection, &queues.queue, &self.address, EVERY_KEY).await {
+                    // Binding it took the same rights.
+                    Err(error) if error.is(ACCESS_REFUSED) => {}
+                    other => other?,
+                }
                 unclaimed.await_publishes().await;
                 match spec.group {
                     None => layout::delete_queue(connection, &queues.queue).await?,

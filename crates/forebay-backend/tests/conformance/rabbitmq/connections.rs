@@ -19,23 +19,28 @@ use crate::rig::{RABBITMQ, Rig, numbered, own, publish, topic_spec, until};
 /// Stands between a client and the broker, and can change what the client sends or hold everything up.
 pub struct Relay {
     pub url: String,
-    frozen: watch::Sender<bool>,
+    /// How many connections are held up, counting from the first.
+    frozen: watch::Sender<usize>,
+    accepted: watch::Receiver<usize>,
 }
 
 impl Relay {
     pub async fn start(broker: &str, edit: fn(&mut [u8])) -> Self {
         let (listener, mut url) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), url::Url::parse(broker).unwrap());
-        let (port, (frozen, watching)) = (url.port().unwrap(), watch::channel(false));
+        let (port, (frozen, watching)) = (url.port().unwrap(), watch::channel(0));
+        let (count, accepted) = watch::channel(0);
         url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
+                count.send_modify(|count| *count += 1);
+                let number = *count.borrow();
                 let (from_client, to_client) = client.into_split();
                 let (from_broker, to_broker) = TcpStream::connect(("127.0.0.1", port)).await.unwrap().into_split();
-                tokio::spawn(pass(from_client, to_broker, edit, watching.clone()));
-                tokio::spawn(pass(from_broker, to_client, |_| {}, watching.clone()));
+                tokio::spawn(pass(from_client, to_broker, edit, number, watching.clone()));
+                tokio::spawn(pass(from_broker, to_client, |_| {}, number, watching.clone()));
             }
         });
-        Self { url: url.into(), frozen }
+        Self { url: url.into(), frozen, accepted }
     }
 }
 
@@ -43,12 +48,13 @@ async fn pass(
     mut from: OwnedReadHalf,
     mut to: OwnedWriteHalf,
     edit: fn(&mut [u8]),
-    mut frozen: watch::Receiver<bool>,
+    number: usize,
+    mut frozen: watch::Receiver<usize>,
 ) -> Option<()> {
     let mut bytes = vec![0; 65_536];
     loop {
         let read = from.read(&mut bytes).await;
-        frozen.wait_for(|frozen| !frozen).await.ok()?;
+        frozen.wait_for(|frozen| *frozen < number).await.ok()?;
         let count = read.ok().filter(|count| *count > 0)?;
         edit(&mut bytes[..count]);
         to.write_all(&bytes[..count]).await.ok()?;
@@ -132,7 +138,7 @@ async fn an_owner_that_goes_silent_is_succeeded_and_settles_nothing() {
     publish(&topic, 0..3).await;
     let held = stale.take(2).await;
 
-    relay.frozen.send_replace(true);
+    relay.frozen.send_replace(usize::MAX);
     let since = Instant::now();
     let succeed = async {
         rig.feed_spec("a", Start::Earliest).await;
@@ -141,7 +147,7 @@ async fn an_owner_that_goes_silent_is_succeeded_and_settles_nothing() {
     };
     let ((), unconfirmed) = tokio::join!(succeed, topic.append(vec![numbered(3)]));
     assert!(matches!(unconfirmed, Err(Error::Unavailable(_))));
-    relay.frozen.send_replace(false);
+    relay.frozen.send_replace(0);
     let changes = vec![held[0].finish(Disposition::Acked)];
     assert_eq!(stale.exchange(Request { changes, ..Request::default() }).await.err(), Some(Error::Fenced));
 }
@@ -157,4 +163,17 @@ async fn the_ledger_is_not_taken_for_empty_while_its_queue_cannot_answer() {
     let attached = until("an attachment", async || topic.attach(rig.feed_spec("a", Start::Earliest).await).await.ok());
     let tally = attached.await.initial.status.tally;
     assert_eq!((tally.acked, tally.dead, tally.discarded, tally.lost), (1, 1, 0, 0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_publishing_connection_that_the_broker_stops_reading_is_replaced() {
+    let (rig, _) = start().await;
+    let relay = Relay::start(&rig.url(), |_| {}).await;
+    // The broker's own heartbeats would go on, so missed ones must not be what ends it.
+    let backend = rig.connect(&format!("{}?heartbeat=60", relay.url), &[]);
+    let topic = backend.open_topic(&rig.name, topic_spec(&[], |_| {})).await.unwrap();
+    publish(&topic, 0..1).await;
+    relay.frozen.send_replace(*relay.accepted.borrow());
+    until("a confirmed publish", async || topic.append(vec![numbered(1)]).await.ok()).await;
+    rig.reader(&rig.topic().await, "a").await.expect(0..2).await;
 }

@@ -4,10 +4,11 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::task::Poll;
 
-use forebay_backend::{Error, LetterQuery, RepairStep, TopicSpec};
+use forebay_backend::{Error, FeedSpec, LetterQuery, RepairStep, TopicSpec};
 use forebay_core::feed::Request;
 use forebay_core::ledger::{Disposition, LossReason};
 use forebay_core::settings::{Durability, Start};
+use futures_util::future::join_all;
 use lapin::types::AMQPValue;
 
 use super::{journal_queue, own_queue, queue_spec, queue_topic, start, table, text};
@@ -250,4 +251,27 @@ async fn a_queue_that_is_deleted_between_acks_leaves_each_event_counted_once() {
     drop(reader);
     let tally = rig.reader(&topic, "a").await.status.tally;
     assert_eq!(tally.acked + tally.lost, 50, "{tally:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn deleting_a_subscription_fails_no_publish_that_is_under_way() {
+    let (rig, _) = start().await;
+    let (topic, _reader, _) = rig.filled(0).await;
+    let passing = FeedSpec::new(rig.subscription("passing"), Start::Latest);
+    let coming_and_going = async {
+        for _ in 0..8 {
+            topic.create_subscription(passing.clone()).await.unwrap();
+            publish(&topic, 0..100).await;
+            topic.delete_subscription(passing.clone()).await.unwrap();
+        }
+    };
+    let publishing = (0..4).map(|_| async {
+        for _ in 0..1000 {
+            publish(&topic, 0..100).await;
+        }
+    });
+    tokio::select! {
+        () = coming_and_going => {}
+        _ = join_all(publishing) => panic!("the subscription was not deleted during 400,000 events"),
+    }
 }

@@ -49,3 +49,14 @@ async fn a_missing_right_is_named_before_any_message_is_taken() {
         assert!(!native.get(&rig.name).await.redelivered);
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_subscription_whose_queue_could_not_be_bound_can_be_deleted() {
+    let (mut rig, native) = start().await;
+    log_in_as(&mut rig, "no-read");
+    native.declare_exchange(&rig.name, lapin::ExchangeKind::Fanout).await;
+    let (topic, spec) = (rig.topic().await, rig.feed_spec("a", Start::Latest).await);
+    let refusal = topic.create_subscription(spec.clone()).await.unwrap_err();
+    assert!(refusal.to_string().contains("ACCESS_REFUSED"), "{refusal}");
+    topic.delete_subscription(spec).await.unwrap();
+}
