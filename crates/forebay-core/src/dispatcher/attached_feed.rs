@@ -101,6 +101,8 @@ pub(super) struct AttachedFeed {
     pub top: Rank,
     /// While set, the rows ranked after it have yet to be sorted into lanes, and new events queue behind them.
     pub sorted_through: Option<Rank>,
+    /// While set, the rows ranked after it have yet to meet a new `match` or filter.
+    pub filtered_through: Option<Rank>,
     /// A timer is due, and may join the queue once all that was published before this time has been read.
     pub catch_up_to: Option<Timestamp>,
     pub eviction: Eviction,
@@ -137,6 +139,7 @@ impl AttachedFeed {
             lanes: Lanes::default(),
             top: initial.last_rank.unwrap_or_default().max(last_read),
             sorted_through: initial.last_rank.map(|_| Rank::default()),
+            filtered_through: None,
             catch_up_to: None,
             eviction: Eviction::default(),
             searches: VecDeque::new(),

@@ -388,10 +388,12 @@ impl Dispatcher {
 
     /// Halves that cannot go out now wait like any other event, subject to deadlines and bounds.
     pub(super) fn dissolve_idle_halves(&mut self) {
-        let is_held = self.breaker.probe_at().is_some() || !self.is_delivering() || self.has_outdated_feed();
-        if self.mode != Mode::Push || is_held {
-            for event in std::mem::take(&mut self.halves).into_iter().flatten() {
-                self.put_back(event);
+        let is_held = self.mode != Mode::Push || self.breaker.probe_at().is_some() || !self.is_delivering();
+        for half in std::mem::take(&mut self.halves) {
+            if is_held || half.iter().any(|event| self.is_outdated(event)) {
+                half.into_iter().for_each(|event| self.put_back(event));
+            } else {
+                self.halves.push_back(half);
             }
         }
     }

@@ -37,6 +37,8 @@ pub(super) struct SentReads {
     /// How many events from the log were asked for in order to be kept in memory.
     pub keep: usize,
     pub queue: bool,
+    /// The rows of the queue are read for a new filter, and stay unsorted.
+    pub only_filters: bool,
     pub oldest: usize,
     pub timers: usize,
     pub searches: usize,
@@ -138,6 +140,7 @@ impl AttachedFeed {
         let mut reads = Reads::default();
         let mut sent_reads = SentReads::default();
         self.plan_fill(now, rules, demand, &mut reads, &mut sent_reads);
+        self.plan_filtering(demand, &mut reads, &mut sent_reads);
         self.plan_lanes(demand, &mut reads);
         self.plan_spent(now, demand, &mut reads);
         if self.is_readable() && (over_bound || self.must_see_all(rules)) {

@@ -108,7 +108,9 @@ impl Dispatcher {
         for lane in next_commit.frees {
             reader.attached.free_lane(now, lane);
         }
-        if sent_reads.queue {
+        if sent_reads.only_filters {
+            reader.filter_queue(response.queue, each(of_queue));
+        } else if sent_reads.queue {
             reader.take_queue(response.queue, each(of_queue));
         }
         reader.take_log(response.log, each(of_log), &sent_reads);
@@ -149,20 +151,10 @@ impl ResponseReader<'_> {
                 return;
             }
             self.attached.sorted_through = Some(entry.row.rank);
-            if entry.row.ending().is_some() {
+            if !self.keeps_shelved(&entry, accepted) {
                 continue;
             }
-            // The filter or the order may have changed since the row was written.
-            let is_unmatched = self.is_unmatched(&entry);
-            let accepted = if entry.row.copy.is_some() || is_unmatched { Ok(!is_unmatched) } else { accepted };
-            // What the filter let through was counted when it was read from the log.
-            if accepted != Ok(true) && !is_unmatched {
-                self.note_filter(&entry, &accepted);
-            }
-            if let Some(disposition) = self.reason_to_drop(&entry.row, accepted) {
-                self.attached.finish(self.now, &entry.row, true, disposition);
-                continue;
-            }
+            // The order may have changed since the row was written.
             let lane = self.lane(&entry, &order);
             if std::mem::replace(&mut entry.row.lane, lane) != lane {
                 self.attached.rewrite(entry.row.rank, entry.row.clone());
@@ -172,6 +164,34 @@ impl ResponseReader<'_> {
         if batch.complete {
             self.attached.sorted_through = None;
         }
+    }
+
+    fn filter_queue(&mut self, batch: Batch, mut evaluations: impl Iterator<Item = Evaluation>) {
+        for entry in batch.entries {
+            let Some(Evaluation { accepted, .. }) = evaluations.next() else { return };
+            self.attached.filtered_through = Some(entry.row.rank);
+            self.keeps_shelved(&entry, accepted);
+        }
+        if batch.complete {
+            self.attached.filtered_through = None;
+        }
+    }
+
+    /// Finishes a shelved event that is overdue, or that the filter has come to reject. False for a spent one too.
+    fn keeps_shelved(&mut self, entry: &Entry, accepted: Result<bool, String>) -> bool {
+        if entry.row.ending().is_some() {
+            return false;
+        }
+        let is_unmatched = self.is_unmatched(entry);
+        let is_judged = entry.row.copy.is_none() && !is_unmatched;
+        let accepted = if is_judged { accepted } else { Ok(!is_unmatched) };
+        // What a filter let through was counted when it was read from the log, unless that filter was another.
+        if is_judged && (accepted != Ok(true) || self.signs.filter.hits == 0) {
+            self.note_filter(entry, &accepted);
+        }
+        let Some(disposition) = self.reason_to_drop(&entry.row, accepted) else { return true };
+        self.attached.finish(self.now, &entry.row, true, disposition);
+        false
     }
 
     fn take_log(

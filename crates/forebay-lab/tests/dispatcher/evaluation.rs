@@ -82,3 +82,16 @@ fn a_new_filter_judges_leased_events_and_the_halves_of_a_rejected_batch() {
     pushed.answer(&batch, &rejected());
     assert_eq!((ids(&batch), pushed.serve(|_| Outcome::ACK)), (vec![1, 2], vec![vec![2]]));
 }
+
+#[test]
+fn a_new_filter_shrinks_the_backlog_of_a_paused_subscription() {
+    let mut rig = Rig::new(Mode::Push, json!({"filter": "data >= 0"}));
+    rig.dispatcher.pause();
+    rig.publish((1..=2500).map(|number| NewEvent::new(number.to_string()).with_key("k")));
+    set_filter(&mut rig, "data in [7, 1500, 2499]");
+    rig.rest();
+    assert_eq!((rig.ledger().filtered, rig.ledger().lag), (2497, 3));
+    assert!(rig.stats().signs.filter.hits > 0);
+    rig.dispatcher.resume(rig.now);
+    assert_eq!(rig.serve(|_| Outcome::ACK), [[7], [1500], [2499]]);
+}

@@ -63,8 +63,6 @@ pub(super) fn evaluate(
             () = cancellation.cancelled().then(|()| tokio::time::sleep(PATIENCE)) => Vec::new(),
         };
         let events = evaluations.len() as u128 * READ_TIME.as_nanos() / began.elapsed().as_nanos().max(1);
-        // The next may be by another filter, of which this one's speed says nothing.
-        let most = if cancellation.is_cancelled() { FIRST_READ_EVENTS as u128 } else { u32::MAX.into() };
-        Evaluated { evaluations, next_limit: ReadLimit(events.clamp(1, most) as usize) }
+        Evaluated { evaluations, next_limit: ReadLimit(events.clamp(1, u32::MAX.into()) as usize) }
     }
 }

@@ -60,7 +60,7 @@ pub(super) struct Feeds {
 
 struct FeedIo {
     topic: Arc<Topic>,
-    /// Cancelled once this attachment must end, or the settings have changed.
+    /// Cancelled when the attachment or the filter changes. The next request starts afresh.
     evaluating: CancellationToken,
     /// Read at the start of each turn.
     extent: Option<watch::Receiver<Extent>>,
@@ -68,13 +68,6 @@ struct FeedIo {
     watcher: Option<watch::Receiver<Extent>>,
     attachment_number: u64,
     read_limit: ReadLimit,
-}
-
-impl FeedIo {
-    fn restart_evaluation(&mut self) {
-        std::mem::take(&mut self.evaluating).cancel();
-        self.read_limit = ReadLimit::default();
-    }
 }
 
 impl Feeds {
@@ -87,8 +80,8 @@ impl Feeds {
         self.actions.clear();
     }
 
-    pub fn restart_evaluation(&mut self) {
-        self.all.iter_mut().for_each(FeedIo::restart_evaluation);
+    pub fn cancel_evaluations(&self) {
+        self.all.iter().for_each(|feed| feed.evaluating.cancel());
     }
 
     /// Why a change was not written.
@@ -176,15 +169,19 @@ impl Worker {
         let completed = move |completion| JobResult::Completed(id, completion, None);
         let job = match action {
             Action::Attach { sealed, lease } => {
-                self.feeds.all[id].restart_evaluation();
+                self.feeds.all[id].evaluating.cancel();
                 let topic = self.feeds.all[id].topic.clone();
                 let route =
                     self.config.membership(&topic.name).map(|it| (it.clone(), self.dispatcher.mode() == Mode::Pull));
                 attach(id, topic, FeedSpec { sealed, lease, ..self.config.feed_spec() }, route).boxed()
             }
             Action::Exchange { mut feed, mut request } => {
+                let io = &mut self.feeds.all[id];
+                if io.evaluating.is_cancelled() {
+                    (io.evaluating, io.read_limit) = Default::default();
+                }
                 if self.dispatcher.settings().filter.is_some() {
-                    self.feeds.all[id].read_limit.apply(&mut request.reads);
+                    io.read_limit.apply(&mut request.reads);
                 }
                 let request = self.prepare(id, request);
                 let exchange = Box::pin(async move {

@@ -282,7 +282,7 @@ impl Worker {
         let must_resort = self.dispatcher.configure(now, config.settings().clone(), self.consumers.mode());
         self.dispatcher.set_orphaned(config.definition.is_orphan());
         if must_resort {
-            self.feeds.restart_evaluation();
+            self.feeds.cancel_evaluations();
         }
         // A routed feed reads only what its own `match` has chosen.
         let has_new_route = config.is_routed && before.settings().matching != config.settings().matching;
