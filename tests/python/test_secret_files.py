@@ -151,3 +151,15 @@ def test_rabbitmq_takes_up_a_new_password(server, amqp_url):
     password = urlsplit(amqp_url).password
     url = amqp_url.replace(f":{password}@", ":${file:secrets/password}@")
     mends_a_wrong_password(server, toml_table("backends.b", url=url), password)
+
+
+@pytest.mark.brokers
+def test_kafka_takes_up_a_new_password(server):
+    login = {
+        '"security.protocol"': "sasl_plaintext",
+        '"sasl.mechanism"': "SCRAM-SHA-512",
+        '"sasl.username"': "forebay",
+        '"sasl.password"': "${file:secrets/password}",
+    }
+    backend = toml_table("backends.b", url=os.environ["KAFKA_SASL_URL"], **login)
+    mends_a_wrong_password(server, backend, "forebay-secret")

@@ -3,7 +3,8 @@ use forebay_lab::faults::{Coverage, Sabotage, simulate};
 #[test]
 fn no_seed_breaks_a_rule() {
     let mut coverage = Coverage::default();
-    for seed in 0..500 {
+    // In 632, two feeds that wait for retries share less memory than their lanes take.
+    for seed in (0..500).chain([632]) {
         coverage += simulate(seed, None, false).unwrap_or_else(|violation| panic!("{violation}"));
     }
     let Coverage { published, handed_out, crashes, seeks, dead, lost, shelved } = coverage;
