@@ -50,6 +50,8 @@ pub(super) struct Room {
     /// For the events that are ready, and again for those behind them.
     pub window: u64,
     pub lanes: u64,
+    /// The same, while looking past retries for a probe. Any more would be unloaded, and then read again.
+    pub probe_lanes: u64,
     /// For one read that a rule needs, whose events are soon dropped or shelved.
     pub rule_read: u64,
 }
@@ -105,8 +107,9 @@ impl Dispatcher {
     }
 
     pub(super) fn room(&self, now: Timestamp) -> Room {
-        let Allowance { bytes, own, .. } = self.footprint.allowance;
+        let Allowance { bytes, own, may_exceed } = self.footprint.allowance;
         let feeds = self.feeds.len().max(1) as u64;
+        let probe_lanes = if may_exceed { u64::MAX } else { (bytes / feeds).max(1) };
         let rule_read = (bytes / feeds / 6).max(RULE_READ_BYTES_MIN);
         let bytes = match self.breaker.state(now) {
             _ if self.is_idle(now) => self.idle_bytes(),
@@ -114,7 +117,7 @@ impl Dispatcher {
             CircuitState::Open | CircuitState::HalfOpen => own.min(PROBING_BYTES_MAX),
         };
         let each = bytes / feeds;
-        Room { window: (each / 6).clamp(1, WINDOW_BYTES_MAX), lanes: (each / 2).max(1), rule_read }
+        Room { window: (each / 6).clamp(1, WINDOW_BYTES_MAX), lanes: (each / 2).max(1), probe_lanes, rule_read }
     }
 
     /// The largest event that may be read for the consumer now.

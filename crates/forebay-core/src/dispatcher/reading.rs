@@ -216,7 +216,8 @@ impl AttachedFeed {
     pub fn has_room_for_heads(&self, demand: Demand) -> bool {
         let lanes = &self.lanes;
         let fits = lanes.ready.bytes < demand.room.window && lanes.state_bytes() < demand.room.lanes;
-        let needs_probe = demand.is_probing && lanes.ready.untried == 0;
+        let needs_probe =
+            demand.is_probing && lanes.ready.untried == 0 && lanes.state_bytes() < demand.room.probe_lanes;
         lanes.ready.events < 4 * demand.ahead && lanes.states.len() < LANES_MAX && (fits || needs_probe)
     }
 

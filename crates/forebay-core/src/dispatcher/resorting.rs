@@ -34,6 +34,8 @@ impl Dispatcher {
             if attached.is_outdated && attached.sent.is_none() && attached.lanes.out.events == 0 {
                 attached.unload();
                 (attached.lanes.layout, attached.is_outdated) = (0, false);
+                // Even if the shelf is empty: its read waits for the acks of events that a new order puts first.
+                attached.sorted_through = Some(Rank::default());
                 attached.filtered_through = self.rules.settings.filters().then(Rank::default);
             }
         }

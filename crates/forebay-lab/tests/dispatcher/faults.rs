@@ -1,10 +1,15 @@
 use forebay_lab::faults::{Coverage, Sabotage, simulate};
 
+const RARE_SEEDS: [u64; 3] = [
+    632,    // Two feeds that wait for retries share less memory than their lanes take.
+    33_057, // `order_by` changes while acks are gathering, and then the store fails.
+    88_899, // A probe is sought behind more retries than the memory holds.
+];
+
 #[test]
 fn no_seed_breaks_a_rule() {
     let mut coverage = Coverage::default();
-    // In 632, two feeds that wait for retries share less memory than their lanes take.
-    for seed in (0..500).chain([632]) {
+    for seed in (0..500).chain(RARE_SEEDS) {
         coverage += simulate(seed, None, false).unwrap_or_else(|violation| panic!("{violation}"));
     }
     let Coverage { published, handed_out, crashes, seeks, dead, lost, shelved } = coverage;
