@@ -197,9 +197,10 @@ impl<'a> World<'a> {
     fn take_step(&mut self) -> Checked {
         (self.now, self.step) = (self.now + Duration::from_millis(self.random.u64(..500)), self.step + 1);
         let now = self.now;
-        for CallInTransit { machine, broker, run, sent_at, call, .. } in
-            self.calls.extract_if(.., |call| call.arrives_at <= now).collect::<Vec<_>>()
-        {
+        let mut arrived = Vec::from_iter(self.calls.extract_if(.., |call| call.arrives_at <= now));
+        // In the order of sending, the first machine would win every race for a lease.
+        arrived.sort_by_key(|call| call.arrives_at);
+        for CallInTransit { machine, broker, run, sent_at, call, .. } in arrived {
             let answers_at = now + self.delay();
             let (machine, failure) = (&mut self.machines[machine], call.failure());
             let mut is_lost = || now < machine.cut_off_until[broker] || self.random.f64() < self.loss / 2.0;
