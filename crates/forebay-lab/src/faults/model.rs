@@ -22,6 +22,8 @@ pub(super) struct AllowedLosses {
     expiry: bool,
     skip: bool,
     filter: bool,
+    /// A reload has removed the filter, or allowed events to be older.
+    is_relaxed: bool,
 }
 
 impl AllowedLosses {
@@ -33,9 +35,14 @@ impl AllowedLosses {
         self.filter |= settings.filter.is_some();
     }
 
+    pub fn note_reload(&mut self, old: &SubscriptionSettings, new: &SubscriptionSettings) {
+        let age = |settings: &SubscriptionSettings| settings.max_backlog_age.unwrap_or(Duration::MAX);
+        self.is_relaxed |= age(new) > age(old) || (old.filter.is_some() && new.filter.is_none());
+    }
+
     /// Whether a rule can give up an event and, once a crash has undone that, spare it.
     pub fn is_fickle(&self) -> bool {
-        self.overflow || self.skip || self.expiry
+        self.overflow || self.skip || self.expiry || self.is_relaxed
     }
 }
 

@@ -227,7 +227,11 @@ impl World {
 
     fn reload(&mut self) -> Checked {
         let old = std::mem::replace(&mut self.settings, self.plan.settings(&mut self.random));
+        if self.verbose {
+            println!("{:?}", self.settings);
+        }
         self.allowed_losses.extend(&self.settings, self.plan.retention);
+        self.allowed_losses.note_reload(&old, &self.settings);
         let must_resort = self.dispatcher.configure(self.now, self.told_settings(), self.plan.mode);
         if must_resort {
             self.deliveries.retain(|delivery| delivery.lease_ends.is_none());

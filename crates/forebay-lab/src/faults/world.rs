@@ -185,6 +185,9 @@ impl World {
             if let Some(other) = self.overlapping(sent, owned.chain(&outgoing[..index])) {
                 return Err(format!("order: events {} and {} are in flight together", other.event.id, sent.event.id));
             }
+            if self.verbose {
+                println!("  feed {}: event {} goes out", sent.topic, sent.event.id);
+            }
             let (event, model) = (&sent.event, &mut self.topics[feed_of(sent)].model);
             let is_rejected = self.settings.filter.is_some() && event.attributes.contains_key("noise");
             let is_redriven = model.redriven.contains(&seq_of(event));
