@@ -7,7 +7,7 @@ use forebay_core::filter::Filter;
 use forebay_core::settings::Mode;
 use serde_json::json;
 
-use crate::rig::{Rig, ids, rejected};
+use crate::rig::{Rig, ids, rejected, seconds};
 
 /// Publishes six events of two orders, and answers the read with the first `count` evaluated.
 fn read_six(count: usize, meanwhile: impl FnOnce(&mut Rig)) -> Rig {
@@ -94,4 +94,16 @@ fn a_new_filter_shrinks_the_backlog_of_a_paused_subscription() {
     assert!(rig.stats().signs.filter.hits > 0);
     rig.dispatcher.resume(rig.now);
     assert_eq!(rig.serve(|_| Outcome::ACK), [[7], [1500], [2499]]);
+}
+
+#[test]
+fn under_a_new_order_nothing_goes_out_before_the_earlier_acks_are_stored() {
+    let mut rig = Rig::new(Mode::Push, json!({"order_by": "none"}));
+    rig.dispatcher.set_ack_delay(seconds(1));
+    rig.publish_keyed("k", 1);
+    assert_eq!((rig.serve(|_| Outcome::ACK), rig.ledger().acked), (vec![vec![1]], 0));
+    let ordered = Rig::new(Mode::Push, json!({"order_by": "key"}));
+    rig.dispatcher.configure(rig.now, ordered.dispatcher.settings().clone(), Mode::Push);
+    rig.publish_keyed("k", 1);
+    assert_eq!((ids(&rig.push()), rig.ledger().acked), (vec![2], 1));
 }

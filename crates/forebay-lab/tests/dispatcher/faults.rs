@@ -1,8 +1,7 @@
 use forebay_lab::faults::{Coverage, Sabotage, simulate};
 
-const RARE_SEEDS: [u64; 3] = [
+const RARE_SEEDS: [u64; 2] = [
     632,    // Two feeds that wait for retries share less memory than their lanes take.
-    33_057, // `order_by` changes while acks are gathering, and then the store fails.
     88_899, // A probe is sought behind more retries than the memory holds.
 ];
 
