@@ -147,7 +147,7 @@ impl ResponseReader<'_> {
     fn take_queue(&mut self, batch: Batch, mut evaluations: impl Iterator<Item = Evaluation>) {
         for mut entry in batch.entries {
             let Some(Evaluation { accepted, order }) = evaluations.next() else { return };
-            if self.meets_barrier(&entry.event) {
+            if self.meets_barrier(&entry) {
                 return;
             }
             self.attached.sorted_through = Some(entry.row.rank);
@@ -244,7 +244,7 @@ impl ResponseReader<'_> {
                 None => self.attached.has_room_for_heads(for_copies),
             };
             let stays =
-                is_evaluated && self.attached.sorted_through.is_none() && has_room && !self.meets_barrier(&entry.event);
+                is_evaluated && self.attached.sorted_through.is_none() && has_room && !self.meets_barrier(&entry);
             entry.row.lane = self.lane(&entry, &order);
             if stays {
                 self.join(entry, order, false);
@@ -328,9 +328,14 @@ impl ResponseReader<'_> {
     }
 
     /// More partitions move keys between lanes, so the old lanes must empty before the new ones start.
-    fn meets_barrier(&mut self, event: &Event) -> bool {
+    fn meets_barrier(&mut self, Entry { row, event }: &Entry) -> bool {
         let lanes = &mut self.attached.lanes;
-        if self.rules.settings.order_by != OrderBy::Partition || event.partitions <= lanes.layout {
+        if self.rules.settings.order_by != OrderBy::Partition || event.partitions == lanes.layout {
+            return false;
+        }
+        // One that joins late follows its key. Any other with fewer is behind a redriven event, after a seek back.
+        let joins_late = row.rank.turn > 0 || row.copy.is_some() || row.born > event.arrival();
+        if event.partitions < lanes.layout && joins_late {
             return false;
         }
         lanes.at_barrier = !lanes.states.is_empty();

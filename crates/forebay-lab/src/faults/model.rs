@@ -35,9 +35,12 @@ impl AllowedLosses {
         self.filter |= settings.filter.is_some();
     }
 
-    pub fn note_reload(&mut self, old: &SubscriptionSettings, new: &SubscriptionSettings) {
+    /// Returns whether it relaxes a rule.
+    pub fn note_reload(&mut self, old: &SubscriptionSettings, new: &SubscriptionSettings) -> bool {
         let age = |settings: &SubscriptionSettings| settings.max_backlog_age.unwrap_or(Duration::MAX);
-        self.is_relaxed |= age(new) > age(old) || (old.filter.is_some() && new.filter.is_none());
+        let relaxes = age(new) > age(old) || (old.filter.is_some() && new.filter.is_none());
+        self.is_relaxed |= relaxes;
+        relaxes
     }
 
     /// Whether a rule can give up an event and, once a crash has undone that, spare it.

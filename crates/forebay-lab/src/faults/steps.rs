@@ -231,7 +231,7 @@ impl World {
             println!("{:?}", self.settings);
         }
         self.allowed_losses.extend(&self.settings, self.plan.retention);
-        self.allowed_losses.note_reload(&old, &self.settings);
+        let relaxes = self.allowed_losses.note_reload(&old, &self.settings);
         let must_resort = self.dispatcher.configure(self.now, self.told_settings(), self.plan.mode);
         if must_resort {
             self.deliveries.retain(|delivery| delivery.lease_ends.is_none());
@@ -242,7 +242,8 @@ impl World {
             self.detach(id)?;
             self.attach(id);
         }
-        if old.order_by != self.settings.order_by {
+        // An earlier crash may have brought back an event that the old rule had given up.
+        if old.order_by != self.settings.order_by || relaxes {
             self.topics.iter_mut().for_each(|topic| topic.model.forget_order());
         }
         Ok(())

@@ -1,8 +1,9 @@
 use forebay_lab::faults::{Coverage, Sabotage, simulate};
 
-const RARE_SEEDS: [u64; 2] = [
-    632,    // Two feeds that wait for retries share less memory than their lanes take.
-    88_899, // A probe is sought behind more retries than the memory holds.
+const RARE_SEEDS: [u64; 3] = [
+    632,     // Two feeds that wait for retries share less memory than their lanes take.
+    88_899,  // A probe is sought behind more retries than the memory holds.
+    791_963, // A redriven event, from after the partitions grew, is ahead of events from before.
 ];
 
 #[test]
